@@ -1,0 +1,1 @@
+"""The kernels. They check nothing: callers check every shape, dtype and device first."""

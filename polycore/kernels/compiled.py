@@ -1,0 +1,69 @@
+"""A CPU kernel, compiled on first use, cached on disk, and run on one thread or several.
+
+A kernel is `function(operands, worker, workers)`, and does that worker's share of the job. The
+parallel loop reaches it through a pointer, so it is compiled once, and gives the same bits on the
+calling thread as in the pool.
+"""
+
+import zlib
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+from types import FunctionType
+from typing import Any
+
+import numba
+from numba import types
+
+from polycore.kernels import threads
+
+
+class Kernel:
+    def __init__(self, function: Any, name: str, operands: tuple[Any, ...]) -> None:
+        """`operands` are Numba types. Nothing checks that later calls keep to them."""
+        self._operands = types.Tuple(operands)
+        self._signature = types.void(self._operands, types.intp, types.intp)
+        self._dispatcher = _dispatcher(function, name, parallel=False)
+        # The entry point itself: it takes every layout, and skips the dispatch on types.
+        self._run_share = self._dispatcher.compile(self._signature)
+        self._dispatcher.disable_compile()
+
+    def __call__(self, operands: tuple[Any, ...], workers: int) -> None:
+        if workers == 1:
+            self._run_share(operands, 0, 1)
+            return
+        with threads.pool() as is_free:
+            if is_free:
+                _parallel_loop(self._signature)(self._dispatcher, operands, workers)
+                return
+        for worker in range(workers):
+            self._run_share(operands, worker, workers)
+
+
+def _run_shares(kernel: Any, operands: Any, workers: int) -> None:
+    for worker in numba.prange(workers):
+        kernel(operands, numba.intp(worker), workers)
+
+
+@cache
+def _parallel_loop(signature: Any) -> Any:
+    name = f"shares_{zlib.crc32(str(signature).encode()):x}"
+    loop = _dispatcher(_run_shares, name, parallel=True)
+    return loop.compile((types.FunctionType(signature), signature.args[0], types.intp))
+
+
+@cache
+def _sources_digest() -> int:
+    """Numba's cache only notices edits to the entry point's own file, so names carry this."""
+    sources = sorted(Path(__file__).parent.glob("*.py"))
+    return zlib.crc32(b"".join(source.read_bytes() for source in sources))
+
+
+def _dispatcher(function: Any, name: str, parallel: bool) -> Any:
+    # A name gets its own cache file, so processes that compile at once cannot mix up entries.
+    own = FunctionType(function.__code__, function.__globals__, closure=function.__closure__)
+    own.__qualname__ = f"{name}_{_sources_digest():x}"
+    dispatcher = numba.njit(own, parallel=parallel, nogil=True, error_model="numpy")
+    with suppress(RuntimeError):  # no writable cache folder
+        dispatcher.enable_caching()
+    return dispatcher

@@ -1,0 +1,188 @@
+"""Values that hold one number for each row of a tile.
+
+The CPU kernels are written once over a `kind` of value. With `Lanes` they vectorize across the
+rows of a tile, however short the plan's runs are. With a plain float they take one row at a time,
+and LLVM vectorizes along the runs. Everything here accepts both kinds.
+
+The vectors are LLVM's generic ones, so nothing depends on an instruction set.
+"""
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
+
+ALIGNMENT = 512  # bytes; at least the size of the widest value
+_INT32 = ir.IntType(32)
+
+
+class Lanes(types.Type):
+    def __init__(self, dtype: Any, width: int) -> None:
+        self.dtype, self.width = dtype, width
+        super().__init__(f"Lanes({dtype}, {width})")
+
+    def __reduce__(self) -> Any:
+        # Numba hashes this into its cache key, so leave out the type's per-process number.
+        return Lanes, (self.dtype, self.width)
+
+
+@register_model(Lanes)
+class _LanesModel(models.PrimitiveModel):
+    def __init__(self, manager: Any, kind: Lanes) -> None:
+        element = manager.lookup(kind.dtype).get_value_type()
+        super().__init__(manager, kind, ir.VectorType(element, kind.width))
+
+
+def _width(kind: Any) -> int:
+    return kind.width if isinstance(kind, Lanes) else 1
+
+
+def _element(kind: Any) -> Any:
+    return kind.dtype if isinstance(kind, Lanes) else kind
+
+
+def shuffle(builder: Any, first: Any, second: Any, picks: Any) -> Any:
+    picks = list(picks)
+    return builder.shuffle_vector(first, second, ir.VectorType(_INT32, len(picks))(picks))
+
+
+def _convert(context: Any, builder: Any, value: Any, source: Any, kind: Any) -> Any:
+    """`value` as `kind`; a number goes to every lane."""
+    if source == kind:
+        return value
+    value = context.cast(builder, value, source, _element(kind))
+    if not isinstance(kind, Lanes):
+        return value
+    single = builder.insert_element(ir.VectorType(value.type, 1)(None), value, _INT32(0))
+    return shuffle(builder, single, single, [0] * kind.width)
+
+
+def _lowering(emit: Callable[..., Any]) -> Callable[..., Any]:
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        kind, pairs = signature.return_type, zip(values, signature.args, strict=True)
+        return emit(builder, *(_convert(context, builder, *pair, kind) for pair in pairs))
+
+    return generate
+
+
+def _elementwise(emit: Callable[..., Any]) -> Any:
+    """An operation on two values, one of which may be a plain number."""
+
+    @intrinsic
+    def operation(typing: Any, first: Any, second: Any) -> Any:
+        kind = second if isinstance(second, Lanes) else first
+        return kind(first, second), _lowering(emit)
+
+    return operation
+
+
+def _emit_weigh(builder: Any, weight: Any, value: Any) -> Any:
+    is_zero = builder.fcmp_ordered("==", weight, weight.type(None))
+    return builder.select(is_zero, weight, builder.fmul(weight, value))
+
+
+def _emit_larger_size(builder: Any, size: Any, value: Any) -> Any:
+    for candidate in (value, builder.fneg(value)):
+        size = builder.select(builder.fcmp_ordered(">", candidate, size), candidate, size)
+    return size
+
+
+# weight * value, where a zero weight also silences NaN and infinity.
+weigh = _elementwise(_emit_weigh)
+# max(size, abs(value))
+larger_size = _elementwise(_emit_larger_size)
+# The only relaxed arithmetic: `plus(total, times(a, b))` may fuse, and be summed in any fixed order.
+times = _elementwise(lambda builder, a, b: builder.fmul(a, b, flags=["contract"]))
+plus = _elementwise(lambda builder, a, b: builder.fadd(a, b, flags=["contract", "reassoc"]))
+
+
+def _register_operator(symbol: Any, instruction: str) -> None:
+    @type_callable(symbol)
+    def _typing(context: Any) -> Any:
+        return lambda first, second: first if isinstance(first, Lanes) else None
+
+    generate = _lowering(lambda builder, a, b: getattr(builder, instruction)(a, b))
+    lower_builtin(symbol, Lanes, Lanes)(generate)
+    lower_builtin(symbol, Lanes, types.Float)(generate)
+
+
+_register_operator(operator.add, "fadd")
+_register_operator(operator.sub, "fsub")
+_register_operator(operator.mul, "fmul")
+
+
+@intrinsic
+def values_in(typing: Any, kind: Any, scratch: Any, worker: Any) -> Any:
+    """A pointer to values of `kind`, at the first aligned byte of `scratch[worker]`."""
+    pointer = types.CPointer(kind.instance_type)
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        array = context.make_array(scratch)(context, builder, values[1])
+        integer = values[2].type
+        offset = builder.mul(values[2], builder.extract_value(array.strides, 0))
+        address = builder.add(builder.ptrtoint(array.data, integer), offset)
+        aligned = builder.and_(builder.add(address, integer(ALIGNMENT - 1)), integer(-ALIGNMENT))
+        return builder.inttoptr(aligned, context.get_value_type(pointer))
+
+    return pointer(kind, scratch, types.intp), generate
+
+
+@intrinsic
+def advance(typing: Any, pointer: Any, count: Any) -> Any:
+    """The pointer `count` values further on."""
+    return pointer(pointer, types.intp), lambda _, builder, __, v: builder.gep(v[0], [v[1]])
+
+
+@intrinsic
+def numbers(typing: Any, pointer: Any) -> Any:
+    """The same memory, one lane at a time."""
+    plain = types.CPointer(_element(pointer.dtype))
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return builder.bitcast(values[0], context.get_value_type(plain))
+
+    return plain(pointer), generate
+
+
+@intrinsic
+def width(typing: Any, pointer: Any) -> Any:
+    """How many rows one of the values at `pointer` holds."""
+    lanes = _width(pointer.dtype)
+    return types.intp(pointer), lambda context, *_: context.get_constant(types.intp, lanes)
+
+
+@intrinsic
+def spread(typing: Any, pointer: Any, number: Any) -> Any:
+    """`number` as a value of the kind at `pointer`."""
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return _convert(context, builder, values[1], number, pointer.dtype)
+
+    return pointer.dtype(pointer, number), generate
+
+
+@intrinsic
+def lane_sum(typing: Any, value: Any) -> Any:
+    """The sum over the rows of a value."""
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        total, size = values[0], _width(value)
+        while size := size // 2:
+            halves = (shuffle(builder, total, total, range(at, at + size)) for at in (0, size))
+            total = builder.fadd(*halves)
+        return builder.extract_element(total, _INT32(0)) if isinstance(value, Lanes) else total
+
+    return _element(value)(value), generate
+
+
+@intrinsic
+def smaller(typing: Any, first: Any, second: Any) -> Any:
+    """`min` of two integers; Numba's own is one more function to compile."""
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return builder.select(builder.icmp_signed("<", *values), *values)
+
+    return types.intp(types.intp, types.intp), generate

@@ -1,0 +1,98 @@
+"""When a kernel may use Numba's thread pool, and with how many threads.
+
+Running on the calling thread is always safe, and is what happens when:
+
+- the work is small: with a core busy elsewhere, a parallel region can stall for milliseconds;
+- the process was forked: GNU OpenMP hangs or kills a child that uses the parent's pool;
+- another Python thread is in a parallel kernel: Numba's workqueue layer aborts on that.
+"""
+
+import multiprocessing
+import os
+import sys
+import threading
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from contextvars import ContextVar
+from functools import cache
+from pathlib import Path
+
+import numba
+from numba.core.compiler_lock import global_compiler_lock
+
+PARALLEL_WORK = 2**21  # in output values: about a millisecond
+_FORKED_WITHOUT_EXEC = 0x40  # PF_FORKNOEXEC among Linux's process flags
+
+_pool_lock = threading.Lock()
+_limit: ContextVar[int] = ContextVar("polycore_threads", default=sys.maxsize)
+
+
+@contextmanager
+def thread_limit(count: int) -> Iterator[None]:
+    """Use at most `count` threads in the calls that this thread makes inside the block.
+
+    >>> with polycore.thread_limit(1):
+    ...     polycore.expand([2.0, 3.0], 2)
+    array([2., 3., 4., 6., 9.])
+    """
+    token = _limit.set(max(1, min(count, _limit.get())))
+    try:
+        yield
+    finally:
+        _limit.reset(token)
+
+
+def count_workers(work: int) -> int:
+    """How many shares to cut `work` into.
+
+    The answer never depends on what other threads are doing, so sums keep their order.
+    """
+    if work < PARALLEL_WORK or _limit.get() == 1 or _is_forked():
+        return 1
+    _start_pool()
+    return min(numba.get_num_threads(), _limit.get(), 2 * work // PARALLEL_WORK)
+
+
+@contextmanager
+def pool() -> Iterator[bool]:
+    """Holds the pool for the block and gives True, or gives False if another thread has it."""
+    is_free = _pool_lock.acquire(blocking=False)
+    try:
+        yield is_free
+    finally:
+        if is_free:
+            _pool_lock.release()
+
+
+@cache
+def _start_pool() -> None:
+    # Numba's start-up sets OpenMP's thread count, which torch reads too, for the thread that it
+    # runs in; and it fixes multiprocessing's start method as a side effect.
+    was_unset = multiprocessing.get_start_method(allow_none=True) is None
+    with ThreadPoolExecutor(1) as throwaway:
+        throwaway.submit(numba.get_num_threads).result()
+    if was_unset:
+        multiprocessing.set_start_method(None, force=True)
+
+
+@cache
+def _is_forked() -> bool:
+    """Asks the system, because the fork may have come before polycore was imported."""
+    if os.getpid() != _importing_process:
+        return True
+    if sys.platform != "linux":
+        return False
+    flags = Path("/proc/self/stat").read_bytes().rpartition(b")")[2].split()[6]
+    return bool(int(flags) & _FORKED_WITHOUT_EXEC)
+
+
+_importing_process = os.getpid()
+if sys.platform != "win32":
+    os.register_at_fork(after_in_child=_is_forked.cache_clear)
+    # A child forked while another thread compiles would wait for that thread for ever.
+    os.register_at_fork(
+        before=global_compiler_lock.acquire,
+        after_in_parent=global_compiler_lock.release,
+        after_in_child=global_compiler_lock.release,
+    )

@@ -1,0 +1,259 @@
+"""The plan: index tables that say how every term is made. Every back end runs the same one.
+
+A row of x is worked out in numbered *slots*, filled in this order:
+
+1. slot 0 holds 1;
+2. the inputs that some term uses, mapped from their domain;
+3. the family's polynomials of degree 2 and up in each input (with 2, the *factors*);
+4. *helpers*: products of factors that longer terms end in.
+
+Each helper and each output is `slots[left] * slots[right]`: the factor of its first input times
+the rest of the term. Neighbours mostly share `left` and have consecutive `right`, so the tables
+hold *runs*, and stay tiny beside even one row of output.
+"""
+
+from collections import Counter
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field
+from functools import cached_property, lru_cache
+from typing import Any, TypeVar
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from polycore import families
+from polycore.options import MAX_TERMS, Options
+
+ONE = 0
+_MAX_SLOTS = 4 * MAX_TERMS
+
+_Derived = TypeVar("_Derived")
+_Block = tuple[int, int]  # all terms of one degree with at most so many distinct inputs
+_Factors = tuple[tuple[int, int], ...]  # a term as (input, exponent) pairs
+
+
+@dataclass(frozen=True, eq=False)
+class Plan:
+    """Tables are int64. A run fills `length` consecutive slots or output columns."""
+
+    options: Options
+    factors: np.ndarray  # (input, exponent) of slots 1, 2, ..., by exponent and then input
+    stages: tuple[
+        np.ndarray, ...
+    ]  # helper runs (left, right, length); each needs only earlier ones
+    outputs: np.ndarray  # runs (left, right, length)
+    _derived: dict[Hashable, Any] = field(default_factory=dict, repr=False)
+
+    @cached_property
+    def n_features(self) -> int:
+        return self.options.n_features
+
+    @cached_property
+    def n_terms(self) -> int:
+        return self.options.n_terms
+
+    @cached_property
+    def inputs(self) -> np.ndarray:
+        """The columns of x that fill slots 1, 2, ..."""
+        return self.factors[self.factors[:, 1] == 1, 0]
+
+    @property
+    def helpers(self) -> np.ndarray:
+        """The runs of all stages, in order."""
+        return np.concatenate([np.empty((0, 3), np.int64), *self.stages])
+
+    @cached_property
+    def n_slots(self) -> int:
+        return 1 + len(self.factors) + int(self.helpers[:, 2].sum())
+
+    @property
+    def constant_columns(self) -> np.ndarray:
+        """The output column of the bias, if there is one."""
+        is_constant = (self.outputs[:, 0] == ONE) & (self.outputs[:, 1] == ONE)
+        return starts(self.outputs[:, 2])[is_constant]
+
+    def recurrence_steps(self) -> np.ndarray:
+        """For each factor of degree 2 and up: the slots of t, f[e-1] and f[e-2], then e."""
+        keys = self.factors[:, 1] * self.n_features + self.factors[:, 0]
+        column, degree = self.factors[self.factors[:, 1] > 1].T
+
+        def slot(exponent: np.ndarray | int) -> np.ndarray:
+            found = 1 + np.searchsorted(keys, exponent * self.n_features + column)
+            return np.where(exponent == 0, ONE, found)
+
+        return np.column_stack([slot(1), slot(degree - 1), slot(degree - 2), degree])
+
+    def recurrence(self, dtype: DTypeLike) -> np.ndarray:
+        """Rows of (growth, decay) by degree; see `polycore.families`."""
+        highest = int(self.factors[:, 1].max(initial=1))
+        return families.recurrence(self.options.family, highest, dtype)
+
+    def mapping(self, dtype: DTypeLike) -> np.ndarray:
+        """Rows center, residue and gain over `inputs`: t = (x - center - residue) * gain.
+
+        The residue is what rounding the center to `dtype` lost. No domain gives no columns.
+        """
+        if self.options.domain is None:
+            return np.empty((3, 0), dtype)
+        low, high = np.array(self.options.domain)[:, self.inputs] / 2
+        center = (low + high).astype(dtype)
+        residue = ((low - center / 2) + (high - center / 2)).astype(dtype)
+        return np.array([center, residue, 1 / (high - low)], dtype)
+
+    def term_factors(self) -> tuple[np.ndarray, np.ndarray]:
+        """Every term's factors, as arrays (output column, row of `factors`).
+
+        A column's factors come in rising order of input.
+        """
+        own = np.arange(1 + len(self.factors))
+        helper_left, helper_right = unroll(self.helpers)
+        lefts = np.concatenate([own, helper_left])
+        rights = np.concatenate([np.full_like(own, ONE), helper_right])
+        column, (left, right) = np.arange(self.n_terms), unroll(self.outputs)
+        found = [np.empty((2, 0), np.int64)]
+        while column.size:
+            found.append(np.stack([column, left - 1])[:, left != ONE])
+            column, right = column[right != ONE], right[right != ONE]
+            left, right = lefts[right], rights[right]
+        columns, rows = np.concatenate(found, axis=1)
+        return columns, rows
+
+    def factor_lists(self) -> list[list[tuple[int, int]]]:
+        """Every term as (input, exponent) pairs."""
+        factors = [(column, exponent) for column, exponent in self.factors.tolist()]
+        terms: list[list[tuple[int, int]]] = [[] for _ in range(self.n_terms)]
+        for column, row in zip(*(part.tolist() for part in self.term_factors()), strict=True):
+            terms[column].append(factors[row])
+        return terms
+
+    def derived(self, build: Callable[..., _Derived], *arguments: Hashable) -> _Derived:
+        """`build(plan, *arguments)`, kept as long as the plan: a back end's own tables."""
+        key = (build, *arguments)
+        try:
+            return self._derived[key]
+        except KeyError:
+            return self._derived.setdefault(key, build(self, *arguments))
+
+
+def starts(lengths: np.ndarray) -> np.ndarray:
+    """Where each of these consecutive runs begins."""
+    return np.cumsum(lengths) - lengths
+
+
+def unroll(runs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The `left` and `right` slot of each single product in `runs`."""
+    left, right, length = runs.T
+    first = np.repeat(right - starts(length), length)
+    return np.repeat(left, length), first + np.arange(len(first))
+
+
+def join_runs(runs: np.ndarray, strides: Any) -> np.ndarray:
+    """Join neighbouring runs. The last column is the length; the others advance by `strides`."""
+    runs = runs[runs[:, -1] > 0]
+    is_first = np.ones(len(runs), bool)
+    ends = runs[:, :-1] + runs[:, -1:] * np.asarray(strides)
+    is_first[1:] = (runs[1:, :-1] != ends[:-1]).any(axis=1)
+    joined = runs[is_first]
+    joined[:, -1] = np.add.reduceat(runs[:, -1], np.flatnonzero(is_first))
+    return joined
+
+
+@lru_cache(maxsize=128)
+def make_plan(options: Options) -> Plan:
+    options.check_limits()
+    factors, stages, outputs = _graded(options) if options.terms is None else _chosen(options)
+    bias = np.array([[ONE, ONE, options.include_bias]])
+    return Plan(
+        options,
+        factors,
+        tuple(join_runs(np.concatenate(stage), (0, 1)) for stage in stages),
+        join_runs(np.concatenate([bias, *outputs]), (0, 1)),
+    )
+
+
+def _graded(options: Options) -> tuple[np.ndarray, list[list[np.ndarray]], list[np.ndarray]]:
+    """All terms in a range of degrees, block by block.
+
+    Within a block the terms without inputs 0..j form a suffix. So for each input j and exponent e,
+    one run multiplies that factor by a suffix of a smaller block.
+    """
+    assert options.degree is not None
+    d, most = options.n_features, options.most_inputs
+    highest = most if options.interaction_only else options.highest
+    wanted = [(k, min(k, most)) for k in range(max(options.degree[0], 1), highest + 1)]
+    top_exponent = min(highest, 1) if options.interaction_only else highest
+
+    def rests(block: _Block) -> dict[int, _Block]:
+        degree, inputs = block
+        exponents = [1] if options.interaction_only else range(degree, 0, -1)
+        return {e: (degree - e, min(inputs - 1, degree - e)) for e in exponents}
+
+    # A helper block is only reached behind earlier factors, so it leaves out the first inputs.
+    first_input: dict[_Block, int] = {}
+    reached, depth = set(wanted), 0
+    while reached := {r for b in reached if b[1] > 2 for r in rests(b).values() if r[1] > 1}:
+        depth += 1
+        reached -= first_input.keys()
+        first_input.update(dict.fromkeys(reached, depth))
+
+    # suffixes[block][j] is the slot of the block's first term without inputs below j.
+    columns = np.arange(d + 1)
+    suffixes = {(e, 1): 1 + (e - 1) * d + columns for e in range(1, top_exponent + 1)}
+
+    def runs_of(block: _Block, first: int) -> np.ndarray:
+        """Shaped (first input, exponent, 3)."""
+        if block[1] == 1:
+            return np.array([[[ONE, suffixes[block][0], d]]])
+        parts = rests(block)
+        runs = np.empty((d - first, len(parts), 3), np.int64)
+        for run, (exponent, rest) in zip(runs.swapaxes(0, 1), parts.items(), strict=True):
+            factor = suffixes[exponent, 1][first:-1]
+            if rest[0] == 0:
+                run[:, 0], run[:, 1], run[:, 2] = ONE, factor, 1
+            else:
+                right = suffixes[rest][first + 1 :]
+                run[:, 0], run[:, 1], run[:, 2] = factor, right, right[-1] - right
+        return runs
+
+    n_slots = 1 + d * top_exponent
+    stages: dict[int, list[np.ndarray]] = {}
+    for block in sorted(first_input, key=lambda block: block[::-1]):
+        runs = runs_of(block, first_input[block])
+        sizes = np.zeros(d + 1, np.int64)
+        sizes[first_input[block] + 1 :] = runs[..., 2].sum(axis=1)
+        suffixes[block] = n_slots + np.cumsum(sizes)
+        n_slots = int(suffixes[block][-1])
+        if n_slots > _MAX_SLOTS:
+            raise ValueError(
+                f"degree {options.degree} over {d:,} inputs needs more than {_MAX_SLOTS:,} "
+                "intermediate products for each row. Ask for fewer terms."
+            )
+        stages.setdefault(block[1], []).append(runs.reshape(-1, 3))
+
+    exponent, column = np.divmod(np.arange(d * top_exponent), d)
+    outputs = [runs_of(block, 0).reshape(-1, 3) for block in wanted]
+    return np.column_stack([column, exponent + 1]), list(stages.values()), outputs
+
+
+def _chosen(options: Options) -> tuple[np.ndarray, list[list[np.ndarray]], list[np.ndarray]]:
+    """Listed terms: only their own factors, and one helper for each distinct ending."""
+    terms: list[_Factors] = [tuple(Counter(term).items()) for term in options.terms or ()]
+    top = dict(sorted(factor for term in terms for factor in term))
+    factors = sorted(
+        ((column, e) for column, highest in top.items() for e in range(1, highest + 1)),
+        key=lambda factor: factor[::-1],
+    )
+    endings = {term[cut:] for term in terms for cut in range(1, len(term) - 1)}
+    helpers = sorted(endings, key=lambda ending: (len(ending), ending))
+    contents: list[_Factors] = [(), *((factor,) for factor in factors), *helpers]
+    slots = {content: slot for slot, content in enumerate(contents)}
+
+    def runs_of(products: list[_Factors]) -> list[np.ndarray]:
+        halves = [(term[:1], term[1:]) if len(term) > 1 else ((), term) for term in products]
+        return [np.array([(slots[left], slots[right], 1) for left, right in halves])]
+
+    stages: dict[int, list[_Factors]] = {}
+    for helper in helpers:
+        stages.setdefault(len(helper), []).append(helper)
+    table = np.array(factors, np.int64).reshape(-1, 2)
+    return table, [runs_of(stage) for stage in stages.values()], runs_of(terms)

@@ -1,0 +1,35 @@
+"""Standardization as data for the kernels and the lowered form."""
+
+from functools import cached_property
+
+import numpy as np
+
+# A mean of this many deviations costs float32 four of its 24 bits.
+_LARGEST_OFFSET = 16
+# Beyond this, terms could leave float32's range although their standardized values do not.
+_LARGEST_SIZE = 1e25
+
+
+class Scaling:
+    """`(term - mean) / std` for every column. Its float64 arrays never change."""
+
+    def __init__(self, means: np.ndarray, stds: np.ndarray) -> None:
+        self.means, self.stds = np.array(means, np.float64), np.array(stds, np.float64)
+        self.means.flags.writeable = self.stds.flags.writeable = False
+        self._tables: dict[np.dtype, np.ndarray] = {}
+
+    @cached_property
+    def is_identity(self) -> bool:
+        return not self.means.any() and bool((self.stds == 1).all())
+
+    @cached_property
+    def needs_float64(self) -> bool:
+        """Whether float32 terms would lose the digits or the range that standardizing keeps."""
+        in_range = (self.stds < _LARGEST_SIZE) & (self.stds > 1 / _LARGEST_SIZE)
+        return not (in_range & (abs(self.means) / _LARGEST_OFFSET <= self.stds)).all()
+
+    def table(self, dtype: np.dtype) -> np.ndarray:
+        """The rows mean and 1 / std."""
+        if dtype not in self._tables:
+            self._tables[dtype] = np.array([self.means, 1 / self.stds], dtype)
+        return self._tables[dtype]

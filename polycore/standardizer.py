@@ -1,0 +1,85 @@
+"""`Standardizer`: a basis whose terms have mean 0 and deviation 1 on the data seen so far."""
+
+import threading
+from typing import Any
+
+import numpy as np
+
+from polycore import moments
+from polycore.basis import Basis, Expansion
+from polycore.formats import FORMAT, check_format
+from polycore.moments import Moments
+
+
+class Standardizer(Expansion):
+    """Expands to `(term - mean) / std`, with statistics merged over batches in float64.
+
+    It is off until first updated. `expand`, `jvp`, `vjp`, `jacobian` and `evaluate` are those of
+    `Basis`, on the standardized terms.
+
+    >>> standardizer = polycore.Standardizer(polycore.Basis(1, 2)).update([[-1.0], [1.0]])
+    >>> standardizer.means, standardizer.stds
+    (array([0., 1.]), array([1., 1.]))
+    >>> standardizer.expand([3.0])
+    array([3., 8.])
+    """
+
+    def __init__(self, basis: Basis) -> None:
+        if not isinstance(basis, Basis):
+            raise TypeError(f"basis is a {type(basis).__name__}, expected a polycore.Basis")
+        self._basis, self.plan = basis, basis.plan
+        self._lock = threading.Lock()
+        self._add(Moments.empty(basis.n_terms), reset=True)
+
+    @property
+    def basis(self) -> Basis:
+        """The terms that are standardized."""
+        return self._basis
+
+    @property
+    def count(self) -> int:
+        """The number of rows seen."""
+        return self._moments.n_rows
+
+    @property
+    def means(self) -> np.ndarray:
+        """What is subtracted: (P,), float64, read-only. It is 0 for the bias, which stays 1."""
+        return self._statistics.means
+
+    @property
+    def stds(self) -> np.ndarray:
+        """The population deviations: (P,), float64, read-only. It is 1 for a constant term."""
+        return self._statistics.stds
+
+    def update(self, x: Any, reset: bool = False) -> "Standardizer":
+        """Adds a batch (..., d), first forgetting the others if `reset`. Returns self.
+
+        A batch with NaN or infinity raises `ValueError` and changes nothing.
+        """
+        return self._add(moments.measure(*self._accept(x)), reset)
+
+    def merge(self, other: "Standardizer") -> "Standardizer":
+        """Adds the rows that another standardizer of the same basis has seen. Returns self."""
+        if not isinstance(other, Standardizer):
+            raise TypeError(f"other is a {type(other).__name__}, expected a Standardizer")
+        if other.basis != self.basis:
+            raise ValueError(f"other has {other.basis}, expected {self.basis}")
+        return self._add(other._moments, reset=False)
+
+    def _add(self, batch: Moments, reset: bool) -> "Standardizer":
+        with self._lock:
+            self._moments: Moments = batch if reset else moments.merge(self._moments, batch)
+            self._statistics = self._moments.scaling()
+            self.scaling = self._statistics if self._moments.n_rows else None
+        return self
+
+    def __repr__(self) -> str:
+        return f"<Standardizer of {self.basis}, {self.count:,} rows seen>"
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"format": FORMAT, "basis": self.basis, **self._moments._asdict()}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        check_format(state["format"], "Standardizer")
+        Standardizer.__init__(self, state["basis"])
+        self._add(Moments(state["n_rows"], state["means"], state["spreads"]), reset=True)

@@ -1,0 +1,95 @@
+"""A naive reference that shares nothing with the product: itertools and one term at a time."""
+
+import itertools
+from collections import Counter
+
+import numpy as np
+from numpy import polynomial
+
+SERIES = {
+    "power": polynomial.Polynomial,
+    "legendre": polynomial.Legendre,
+    "chebyshev": polynomial.Chebyshev,
+    "hermite": polynomial.HermiteE,
+}
+
+
+def list_terms(
+    d,
+    degree=None,
+    include_bias=False,
+    interaction_only=False,
+    max_interaction=None,
+    terms=None,
+    **_,
+):
+    """Every term as a tuple of columns."""
+    if terms is None:
+        lowest, highest = (1, degree) if np.ndim(degree) == 0 else degree
+        choose = (
+            itertools.combinations if interaction_only else itertools.combinations_with_replacement
+        )
+        terms = [
+            term
+            for size in range(max(lowest, 1), highest + 1)
+            for term in choose(range(d), size)
+            if len(set(term)) <= (max_interaction or d)
+        ]
+    return [()] * include_bias + [tuple(term) for term in terms]
+
+
+def derivative(x, by, family="power", domain=None, **options):
+    """The terms of x, differentiated once by each input in `by`."""
+    x = np.asarray(x, np.float64)
+    d = x.shape[-1]
+    low, high = (np.broadcast_to(end, d) for end in ((-1, 1) if domain is None else domain))
+    terms = list_terms(d, **options)
+    factors = {}
+    out = np.ones((*x.shape[:-1], len(terms)))
+    for column, term in enumerate(terms):
+        exponents = Counter(term)
+        for j in set(term) | set(by):
+            if (j, exponents[j]) not in factors:
+                series = SERIES[family].basis(exponents[j], domain=[low[j], high[j]])
+                factors[j, exponents[j]] = series.deriv(by.count(j))(x[..., j])
+            out[..., column] *= factors[j, exponents[j]]
+    return out
+
+
+def expand(x, **options):
+    return derivative(x, (), **options)
+
+
+def jacobian(x, **options):
+    return np.stack([derivative(x, (j,), **options) for j in range(np.shape(x)[-1])], axis=-1)
+
+
+def hessian(x, **options):
+    inputs = range(np.shape(x)[-1])
+    rows = [np.stack([derivative(x, (i, j), **options) for j in inputs], -1) for i in inputs]
+    return np.stack(rows, -2)
+
+
+def jvp(x, v, **options):
+    return np.einsum("...pd,...d->...p", jacobian(x, **options), v)
+
+
+def vjp(x, g, **options):
+    return np.einsum("...pd,...p->...d", jacobian(x, **options), g)
+
+
+def statistics(x, **options):
+    """What standardization subtracts and divides by."""
+    terms = expand(np.reshape(x, (-1, np.shape(x)[-1])), **options)
+    is_bias = [term == () for term in list_terms(np.shape(x)[-1], **options)]
+    is_constant = (terms == terms[0]).all(axis=0)
+    return np.where(is_bias, 0, terms.mean(axis=0)), np.where(is_constant, 1, terms.std(axis=0))
+
+
+def assert_close(actual, expected, dtype=np.float64):
+    """Equal to a few dozen roundings of the largest expected value."""
+    expected = np.asarray(expected, np.float64)
+    assert np.shape(actual) == expected.shape
+    size = np.abs(expected[np.isfinite(expected)]).max(initial=1)
+    tolerance = {4: 5e-6, 8: 1e-12}[np.dtype(dtype).itemsize] * size
+    np.testing.assert_allclose(np.asarray(actual, np.float64), expected, rtol=0, atol=tolerance)
