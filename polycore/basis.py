@@ -10,6 +10,7 @@ import numpy as np
 from polycore import naming, operations
 from polycore.checks import check_points, check_shape
 from polycore.formats import FORMAT, check_format
+from polycore.moments import Moments, measure
 from polycore.options import Options, parse
 from polycore.plan import Plan, make_plan
 from polycore.scaling import Scaling
@@ -31,6 +32,10 @@ class Expansion:
         x = space.floats("x", x)
         check_points(x.shape, plan.n_features)
         return space, plan, x
+
+    def measure(self, x: Any) -> Moments:
+        """The moments of a batch's raw terms. Not part of the public interface."""
+        return measure(*self._accept(x))
 
     def expand(self, x: Any, out: Array | None = None) -> Array:
         """The terms of x: (..., d) -> (..., P).

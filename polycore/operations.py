@@ -115,7 +115,9 @@ def evaluate_vjp(
     for_weights = space.empty(tuple(weights.shape), weights) if wanted[1] else None
     x, g, x_rows = rows(x), rows(g), None if for_x is None else rows(for_x)
     if len(x) and 0 < len(weights) <= space.most_fused_outputs and plan.n_terms:
-        space.launch("evaluate_vjp", plan, scaling, x, weights, g, x_rows, for_weights)
+        sums = space.launch("evaluate_vjp", plan, scaling, x, weights, g, x_rows, wanted[1])
+        if for_weights is not None:
+            for_weights[...] = space.xp.asarray(sums, device=x.device)
         return for_x, for_weights
     if for_weights is not None:
         for_weights[...] = 0

@@ -1,6 +1,7 @@
 """Standardization as data for the kernels and the lowered form."""
 
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
@@ -17,6 +18,7 @@ class Scaling:
         self.means, self.stds = np.array(means, np.float64), np.array(stds, np.float64)
         self.means.flags.writeable = self.stds.flags.writeable = False
         self._tables: dict[np.dtype, np.ndarray] = {}
+        self._uploads: dict[Any, Any] = {}
 
     @cached_property
     def is_identity(self) -> bool:
@@ -33,3 +35,9 @@ class Scaling:
         if dtype not in self._tables:
             self._tables[dtype] = np.array([self.means, 1 / self.stds], dtype)
         return self._tables[dtype]
+
+    def addresses(self, gpu: Any) -> tuple[int, int]:
+        """Where that GPU holds copies of the means and the stds."""
+        if gpu not in self._uploads:
+            self._uploads.setdefault(gpu, gpu.upload([self.means, self.stds]))
+        return self._uploads[gpu].addresses

@@ -106,7 +106,7 @@ def space_of(x: Any) -> HostSpace:
         return HOST
     from polycore.cupy_space import CupySpace
 
-    return CupySpace(x)
+    return CupySpace()
 
 
 def float_dtype(name: str, dtype: np.dtype) -> np.dtype:

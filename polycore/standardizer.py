@@ -56,7 +56,7 @@ class Standardizer(Expansion):
 
         A batch with NaN or infinity raises `ValueError` and changes nothing.
         """
-        return self._add(moments.measure(*self._accept(x)), reset)
+        return self._add(self.measure(x), reset)
 
     def merge(self, other: "Standardizer") -> "Standardizer":
         """Adds the rows that another standardizer of the same basis has seen. Returns self."""

@@ -1,11 +1,55 @@
+import os
+
+import pytest
 from hypothesis import HealthCheck, settings
+
+from tests.interfaces import INTERFACES, NEED_A_GPU
+
+IS_SIMULATED = os.environ.get("NUMBA_ENABLE_CUDASIM") == "1"
 
 settings.register_profile(
     "seeded",
     derandomize=True,
     database=None,
     deadline=None,
-    max_examples=40,
+    max_examples=15 if IS_SIMULATED else 40,
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    usual = [name for name in INTERFACES if name.startswith("simulator") == IS_SIMULATED]
+    parser.addoption("--interfaces", default=",".join(usual), help="for the contract suite")
+
+
+def pytest_generate_tests(metafunc):
+    """`interface` is any interface that has what the test `needs`."""
+    if "interface" not in metafunc.fixturenames:
+        return
+    needs = [name for mark in metafunc.definition.iter_markers("needs") for name in mark.args]
+    metafunc.parametrize(
+        "interface",
+        [
+            pytest.param(INTERFACES[name], id=name, marks=[pytest.mark.gpu] * (name in NEED_A_GPU))
+            for name in metafunc.config.getoption("interfaces").split(",")
+            if all(hasattr(INTERFACES[name], need) for need in needs)
+        ]
+        or [pytest.param(None, marks=pytest.mark.no_interface)],
+        scope="module",
+    )
+
+
+def pytest_collection_modifyitems(items):
+    items[:] = [item for item in items if not item.get_closest_marker("no_interface")]
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu"):
+        import torch
+
+        if torch.cuda.is_available():
+            return
+        if os.environ.get("POLYCORE_REQUIRE_GPU"):
+            pytest.fail("no GPU was found")
+        pytest.skip("needs a GPU")

@@ -54,16 +54,15 @@ def evaluate_vjp(
     weights: np.ndarray,
     g: np.ndarray,
     out: np.ndarray | None,
-    weights_out: np.ndarray | None,
-) -> None:
-    """The gradients of `evaluate` for x, as `vjp` writes it, and for the weights."""
+    for_weights: bool,
+) -> np.ndarray:
+    """Writes the gradient of `evaluate` for x as `vjp` does, and returns that for the weights."""
     launch = _Launch(plan, scaling, x, passes=2 * len(weights))
-    sums = np.zeros((0 if weights_out is None else launch.workers, *weights.shape))
+    sums = np.zeros((launch.workers if for_weights else 0, *weights.shape))
     weights = np.ascontiguousarray(weights, launch.dtype)
     operands = (x, weights, g, x[:0] if out is None else out, sums)
     launch.run(sweeps.evaluate_vjp, operands, slot_sets=2, extra=len(weights))
-    if weights_out is not None:
-        weights_out[:] = sums.sum(axis=0)
+    return sums.sum(axis=0)
 
 
 def moments(plan: Plan, scaling: Scaling | None, x: np.ndarray) -> tuple[np.ndarray, ...]:

@@ -1,0 +1,35 @@
+"""What torch is doing at the moment. Every private name of torch's that we use is here.
+
+If a later torch drops one, its answer becomes "yes", which leads to a slower route and the same
+results.
+"""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+from torch.autograd import forward_ad
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+
+def _assume_so(*_: Any) -> bool:
+    return True
+
+
+_transforms_are_active = getattr(torch._C, "_are_functorch_transforms_active", _assume_so)
+count_dispatch_modes = getattr(torch._C, "_len_torch_dispatch_stack", _assume_so)
+is_legacy_batched = getattr(
+    getattr(torch._C, "_functorch", None), "is_legacy_batchedtensor", _assume_so
+)
+
+
+def is_transforming() -> bool:
+    """Under torch.func or forward AD, where a foreign kernel would lose derivatives silently."""
+    return _transforms_are_active() or getattr(forward_ad, "_current_level", 0) >= 0
+
+
+def constant_to_the_compiler(function: _Function) -> _Function:
+    """`torch.compiler.assume_constant_result`, without the second it takes to import Dynamo."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function

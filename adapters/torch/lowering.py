@@ -1,0 +1,76 @@
+"""The core's lowered form, in torch's operations."""
+
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from polycore import lowered
+from polycore.adapters.torch import context
+from polycore.adapters.torch.keys import plan_of
+from polycore.plan import Plan
+
+
+def _take(values: Tensor, index: Tensor) -> Tensor:
+    return values.gather(-1, index.expand(*values.shape[:-1], -1))
+
+
+def _concatenate(parts: list[Tensor]) -> Tensor:
+    return torch.cat(parts, -1)
+
+
+_PRIMITIVES = lowered.Primitives(_take, _concatenate, torch.ones_like)
+
+
+def _recipe(key: str, is_double: bool) -> lowered.Recipe:
+    return plan_of(key).derived(lowered.make_recipe, "float64" if is_double else "float32")
+
+
+@context.constant_to_the_compiler
+def _steps(key: str, is_double: bool) -> tuple[Any, ...]:
+    return _recipe(key, is_double).steps
+
+
+@context.constant_to_the_compiler
+def _table(key: str, is_double: bool, device: torch.device, position: int) -> Tensor:
+    table = _recipe(key, is_double).tables[position]
+    if device.type == "cpu" or context.count_dispatch_modes() or torch.jit.is_tracing():
+        return torch.from_numpy(table).to(device)
+    # Copying to a GPU on every call would wait for it. What is kept must outlive this context.
+    kept = plan_of(key).derived(_tables_on, device, is_double)
+    if position not in kept:
+        with torch.inference_mode(False):
+            kept[position] = torch.func.debug_unwrap(torch.from_numpy(table).to(device))
+    return kept[position]
+
+
+def _tables_on(plan: Plan, device: torch.device, is_double: bool) -> dict[int, Tensor]:
+    return {}
+
+
+def lower(
+    x: Tensor,
+    weight: Tensor | None,
+    means: Tensor | None,
+    stds: Tensor | None,
+    key: str,
+    needs_float64: bool,
+) -> Tensor:
+    is_double = x.dtype == torch.float64 or (needs_float64 and x.device.type != "mps")
+    dtype, device = torch.float64 if is_double else torch.float32, x.device
+    statistics = None
+    if means is not None and stds is not None:
+        statistics = means.to(device, dtype), stds.to(device, dtype)
+    table = partial(_table, key, is_double, device)
+    terms = lowered.expand(_PRIMITIVES, _steps(key, is_double), table, x.to(dtype), statistics)
+    if weight is not None and is_autocast(x):
+        with torch.autocast(device.type, enabled=False):
+            terms = terms @ weight.to(dtype).T
+    elif weight is not None:
+        terms = terms @ weight.to(dtype).T
+    return terms.to(x.dtype)
+
+
+def is_autocast(x: Tensor) -> bool:
+    return not x.is_meta and torch.is_autocast_enabled(x.device.type)

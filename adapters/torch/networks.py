@@ -1,0 +1,108 @@
+"""Networks, with the constructors and state-dict keys of nnbma's."""
+
+from collections.abc import Iterable, Sequence
+from itertools import pairwise
+from typing import Any
+
+from torch import Tensor, nn
+
+from polycore.adapters.torch.layers import PolynomialExpansion
+from polycore.options import whole_number
+
+
+class FullyConnected(nn.Module):
+    """Linear layers with an activation between them: (..., sizes[0]) -> (..., sizes[-1]).
+
+    Args:
+        layers_sizes: the widths, from the input's to the output's.
+        activation: one module, applied after every layer but the last.
+        batch_norm: normalize before each activation.
+
+    >>> FullyConnected([9, 16, 1], torch.nn.ELU())(torch.ones(5, 9)).shape
+    torch.Size([5, 1])
+    """
+
+    def __init__(
+        self, layers_sizes: Iterable[int], activation: nn.Module, batch_norm: bool = False
+    ) -> None:
+        super().__init__()
+        sizes = [whole_number("a size in layers_sizes", size, 1) for size in layers_sizes]
+        if len(sizes) < 2:
+            raise ValueError(
+                f"layers_sizes is {sizes}, expected an input and an output size at least"
+            )
+        if isinstance(activation, type) or not callable(activation):
+            raise TypeError(f"activation is {activation!r}, expected a module such as nn.ELU()")
+        self.layers_sizes, self.input_features, self.output_features = sizes, sizes[0], sizes[-1]
+        self.activation, self.batch_norm = activation, batch_norm
+        self.layers = nn.ModuleList(
+            nn.Sequential(nn.Linear(before, after, bias=False), nn.BatchNorm1d(after))
+            if batch_norm
+            else nn.Linear(before, after)
+            for before, after in pairwise(sizes[:-1])
+        )
+        self.output_layer = nn.Linear(sizes[-2], sizes[-1])
+
+    def forward(self, x: Tensor) -> Tensor:
+        # BatchNorm1d would take a middle axis for the features.
+        hidden = x.reshape(-1, x.shape[-1]) if self.batch_norm else x
+        for layer in self.layers:
+            hidden = self.activation(layer(hidden))
+        out = self.output_layer(hidden)
+        return out.reshape(*x.shape[:-1], self.output_features) if self.batch_norm else out
+
+
+class PolynomialNetwork(nn.Module):
+    """A `PolynomialExpansion` (`.poly`) in front of any module (`.subnetwork`): (..., d) -> its output.
+
+    The subnetwork takes `PolynomialExpansion.expanded_features(order, input_features)` inputs.
+    The options are those of `PolynomialExpansion`.
+
+    >>> network = PolynomialNetwork(3, 2, torch.nn.Linear(9, 1))
+    >>> network(torch.ones(5, 3)).shape
+    torch.Size([5, 1])
+    """
+
+    def __init__(
+        self,
+        input_features: int,
+        order: int | Sequence[int] | None,
+        subnetwork: nn.Module,
+        **options: Any,
+    ) -> None:
+        super().__init__()
+        if not isinstance(subnetwork, nn.Module):
+            raise TypeError(f"subnetwork is a {type(subnetwork).__name__}, expected an nn.Module")
+        self.input_features, self.order = input_features, order
+        self.poly = PolynomialExpansion(input_features, order, **options)
+        self.subnetwork = subnetwork
+        self._handover = (
+            f"the expansion of {input_features} inputs gives the subnetwork "
+            f"{self.poly.n_expanded_features} features"
+        )
+        size = _input_size(subnetwork)
+        if size and size != self.poly.n_expanded_features:
+            raise ValueError(f"{self._handover}, but the subnetwork takes {size}")
+
+    def update_standardization(self, x: Any, reset: bool = False, *, group: Any = None) -> None:
+        """Calls `self.poly.update_standardization`."""
+        self.poly.update_standardization(x, reset, group=group)
+
+    def forward(self, x: Tensor) -> Tensor:
+        terms = self.poly(x)
+        try:
+            return self.subnetwork(terms)
+        except RuntimeError as error:  # not every module declares its input size
+            error.add_note(f"In PolynomialNetwork, {self._handover}.")
+            raise
+
+
+def _input_size(module: nn.Module) -> int | None:
+    """The size that a module declares, if it does. A lazy one says 0."""
+    if isinstance(module, nn.Sequential):
+        layers = (layer for layer in module if not isinstance(layer, nn.Dropout | nn.Identity))
+        return _input_size(next(layers, nn.Identity()))
+    sizes = (
+        getattr(module, name, None) for name in ("input_features", "in_features", "n_features")
+    )
+    return next((size for size in sizes if isinstance(size, int)), None)

@@ -1,0 +1,109 @@
+"""Checking a tensor, and choosing by context among the kernels, the operator and the lowered form.
+
+No single wrapping of a foreign kernel is right everywhere: under `jacfwd` or export, each loses
+derivatives or freezes values without a word.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from polycore.adapters.torch import context
+from polycore.adapters.torch.autograd import PLAIN_TYPES, Expand, run_kernel
+from polycore.adapters.torch.keys import count_features
+from polycore.adapters.torch.lowering import is_autocast, lower
+from polycore.adapters.torch.spaces import has_cuda_kernels
+from polycore.checks import check_points, not_real
+
+_HALVES = (torch.float16, torch.bfloat16)
+
+
+def accept(x: Any, key: str, integer_dtype: torch.dtype) -> Tensor:
+    """x as floats, with the inputs on its last axis."""
+    if not isinstance(x, Tensor):
+        raise TypeError(f"x is a {type(x).__name__}, expected a torch.Tensor")
+    if x.layout != torch.strided:
+        raise TypeError(f"x has layout {x.layout}, expected a dense tensor")
+    if torch.jit.is_tracing():
+        x = x.split([count_features(key)], -1)[0]  # a check that the trace keeps
+    else:
+        check_points(x.shape, count_features(key))
+    if x.is_complex():
+        raise not_real("x", x.dtype)
+    return x if x.is_floating_point() else x.to(integer_dtype)
+
+
+@context.constant_to_the_compiler
+def _gpu_has_kernels() -> bool:
+    return has_cuda_kernels()
+
+
+def has_kernels(x: Tensor) -> bool:
+    return x.is_cpu or (x.is_cuda and _gpu_has_kernels())
+
+
+def apply(
+    x: Any,
+    weight: Tensor | None,
+    means: Tensor | None,
+    stds: Tensor | None,
+    key: str,
+    needs_float64: bool,
+    layer_dtype: torch.dtype,
+) -> Tensor:
+    """The standardized terms of x, times `weight.T` if there is a weight."""
+    # Integers are not rounded to half precision on the way in.
+    integer_dtype = torch.float32 if layer_dtype in _HALVES else layer_dtype
+    given, x = x, accept(x, key, integer_dtype)
+    result_dtype = x.dtype if x is given or given.is_floating_point() else layer_dtype
+    held = means if weight is None else weight
+    if held is not None and x.device != held.device and x.device.type not in ("meta", "mps"):
+        raise ValueError(
+            f"x is on {x.device}, but the layer is on {held.device}; expected one device"
+        )
+    if (result_dtype in _HALVES or weight is not None) and is_autocast(x):
+        result_dtype = torch.float32 if result_dtype in _HALVES else result_dtype
+    elif weight is not None and result_dtype != weight.dtype:
+        raise TypeError(f"x has dtype {result_dtype}, expected the weight's, {weight.dtype}")
+    # Only the CUDA kernels for the terms themselves read and write halves.
+    if x.itemsize < 4 and not (x.is_cuda and weight is None and result_dtype in _HALVES):
+        x = x.float()
+    if weight is not None:
+        weight = weight.to(x.dtype)
+    out = _route(x, weight, means, stds, key, needs_float64)
+    return out if out.dtype == result_dtype else out.to(result_dtype)
+
+
+def _route(x: Tensor, weight: Tensor | None, means: Any, stds: Any, *rest: Any) -> Tensor:
+    is_compiling = torch.compiler.is_compiling()
+    if (
+        (is_compiling and torch.compiler.is_exporting())
+        or torch.jit.is_tracing()
+        or context.is_transforming()
+        or type(x) not in PLAIN_TYPES
+        or not has_kernels(x)
+        or not (weight is None or type(weight) in PLAIN_TYPES)
+        or not (means is None or (_suits_kernels(means, x) and _suits_kernels(stds, x)))
+    ):
+        return lower(x, weight, means, stds, *rest)
+    if is_compiling or context.count_dispatch_modes():
+        return torch.ops.polycore.expand(x, weight, means, stds, *rest)
+    if x.is_neg() or context.is_legacy_batched(x):
+        return lower(x, weight, means, stds, *rest)
+    if torch.is_grad_enabled() and (
+        x.requires_grad or (weight is not None and weight.requires_grad)
+    ):
+        return Expand.apply(x, weight, means, stds, *rest)
+    return run_kernel(x, weight, means, stds, *rest)
+
+
+def _suits_kernels(statistic: Tensor, x: Tensor) -> bool:
+    """False if a user has put something else in place of a layer's own buffer."""
+    return (
+        type(statistic) is Tensor
+        and statistic.dtype == torch.float64
+        and statistic.device == x.device
+        and not statistic.requires_grad
+        and statistic.is_contiguous()
+    )

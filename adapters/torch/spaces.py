@@ -1,0 +1,125 @@
+"""Tensors as operands of the kernels."""
+
+import ctypes
+import math
+import warnings
+from functools import cache, lru_cache
+from importlib.util import find_spec
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.dlpack import to_dlpack
+
+from polycore.gpu_space import GpuScaling, GpuSpace
+from polycore.kernels.threads import thread_limit
+from polycore.plan import Plan
+from polycore.scaling import Scaling
+from polycore.spaces import HOST, Space
+
+_NUMPY_DTYPES = {torch.float32: np.float32, torch.float64: np.float64}
+_HUGE_PAGE_VALUES = 2**20
+_SMALL_WORK = 2**16
+
+
+class _Exported:
+    """`Tensor.numpy()` would forbid resizing the tensor ever after; `__dlpack__` is slow."""
+
+    __slots__ = ("tensor",)
+
+    def __init__(self, tensor: Tensor) -> None:
+        self.tensor = tensor
+
+    def __dlpack__(self, **_: Any) -> Any:
+        return to_dlpack(self.tensor)
+
+
+class _CpuSpace:
+    most_fused_outputs, block_size = HOST.most_fused_outputs, HOST.block_size
+    xp = torch
+
+    def empty(self, shape: tuple[int, ...], like: Tensor) -> Tensor:
+        if math.prod(shape) < _HUGE_PAGE_VALUES:
+            return like.new_empty(shape)
+        # NumPy asks the system for huge pages, which are several times faster to fill.
+        return torch.from_numpy(np.empty(shape, _NUMPY_DTYPES[like.dtype]))
+
+    def launch(self, kernel: str, plan: Plan, scaling: Any, *operands: Any) -> Any:
+        arrays = [np.from_dlpack(_Exported(t)) if isinstance(t, Tensor) else t for t in operands]
+        if len(arrays[0]) * plan.n_terms < _SMALL_WORK:
+            return HOST.launch(kernel, plan, scaling, *arrays)
+        with thread_limit(torch.get_num_threads()):
+            return HOST.launch(kernel, plan, scaling, *arrays)
+
+
+class _CudaSpace(GpuSpace):
+    xp = torch
+
+    def __init__(self, device: int, stream: int) -> None:
+        super().__init__(device, stream)
+        self._device = device
+
+    def empty(self, shape: tuple[int, ...], like: Tensor) -> Tensor:
+        return like.new_empty(shape)
+
+    def allocate(self, shape: tuple[int, ...], dtype: str) -> Tensor:
+        return torch.empty(shape, dtype=getattr(torch, dtype), device=self._device)
+
+    def address(self, array: Tensor) -> int:
+        return array.data_ptr()
+
+    def describe(self, matrix: Tensor) -> tuple[int, int, int]:
+        return matrix.data_ptr(), *matrix.stride()  # type: ignore[return-value]
+
+    def dtype_name(self, array: Tensor) -> str:
+        return str(array.dtype).removeprefix("torch.")
+
+    def to_host(self, array: Tensor) -> np.ndarray:
+        return array.cpu().numpy()
+
+
+_CPU = _CpuSpace()
+_cuda_space = lru_cache(maxsize=128)(_CudaSpace)
+
+
+def space_of(x: Tensor) -> Space:
+    if x.is_cpu:
+        return _CPU
+    device = x.get_device()
+    return _cuda_space(device, torch.cuda.current_stream(device).cuda_stream)
+
+
+@cache
+def has_cuda_kernels() -> bool:
+    if torch.version.cuda is None:  # AMD's cards are called "cuda" too
+        return False
+    if find_spec("numba_cuda") is not None:
+        return True
+    extra = f"cu{torch.version.cuda.partition('.')[0]}"
+    warnings.warn(
+        f"polycore is using torch's own operations on this GPU. Install "
+        f"polycore-features[{extra}] for its CUDA kernels, which are several times faster.",
+        stacklevel=2,
+    )
+    return False
+
+
+def scaling_of(means: Tensor, stds: Tensor, needs_float64: bool) -> Scaling | GpuScaling | None:
+    """From contiguous float64 tensors, as they are now: anyone may have written to them."""
+    if not means.is_cpu:
+        return GpuScaling(means.data_ptr(), stds.data_ptr(), needs_float64)
+    address, size = means.data_ptr(), means.nbytes
+    contents = ctypes.string_at(address, size), ctypes.string_at(stds.data_ptr(), size)
+    last_seen = _last_seen(address)
+    seen, scaling = last_seen[0]
+    if seen != contents:
+        scaling = Scaling(*map(np.frombuffer, contents))
+        scaling = None if scaling.is_identity else scaling
+        last_seen[0] = contents, scaling
+    return scaling
+
+
+@lru_cache(maxsize=32)
+def _last_seen(address: int) -> list[Any]:
+    return [(None, None)]

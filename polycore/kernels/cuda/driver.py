@@ -1,0 +1,120 @@
+"""One GPU through the CUDA driver: loading kernels, holding tables, and launching.
+
+Numba's own dispatcher would cost 60 µs more for each call, and synchronize foreign streams.
+"""
+
+import weakref
+from array import array
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from polycore.kernels.cuda import toolkit  # isort: skip  # first: it names the missing extra
+from cuda.bindings import driver
+
+_Attribute = driver.CUdevice_attribute
+_BUFFER_POINTER, _BUFFER_SIZE, _END = 1, 2, 0  # CU_LAUNCH_PARAM_*
+
+
+def _checked(result: tuple[Any, ...]) -> Any:
+    if result[0]:
+        error = (
+            MemoryError if result[0] == driver.CUresult.CUDA_ERROR_OUT_OF_MEMORY else RuntimeError
+        )
+        raise error(f"the CUDA driver reported {result[0].name}")
+    return result[-1]
+
+
+class Upload:
+    """Copies of host arrays on a GPU, freed when this object is."""
+
+    def __init__(self, gpu: "Gpu", arrays: Sequence[np.ndarray]) -> None:
+        sizes = [-(-part.nbytes // 16) * 16 for part in arrays]
+        blob = b"".join(
+            part.tobytes().ljust(n, b"\0") for part, n in zip(arrays, sizes, strict=True)
+        )
+        with gpu.aside():
+            memory = _checked(driver.cuMemAlloc(max(len(blob), 1)))
+            weakref.finalize(self, gpu.free, memory).atexit = False
+            # On a stream of our own, so that the caller's is neither waited for nor captured.
+            _checked(driver.cuMemcpyHtoDAsync(memory, blob, len(blob), gpu.upload_stream))
+            _checked(driver.cuStreamSynchronize(gpu.upload_stream))
+        self.addresses = tuple(int(memory) + sum(sizes[:at]) for at in range(len(sizes)))
+
+
+class Gpu:
+    def __init__(self, index: int) -> None:
+        _checked(driver.cuInit(0))
+        device = _checked(driver.cuDeviceGet(index))
+        self._context = _checked(driver.cuDevicePrimaryCtxRetain(device))
+        self._context_address = int(self._context)
+        major, minor, self.processors, self.shared_bytes = (
+            _checked(driver.cuDeviceGetAttribute(attribute, device))
+            for attribute in (
+                _Attribute.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR,
+                _Attribute.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR,
+                _Attribute.CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT,
+                _Attribute.CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN,
+            )
+        )
+        self._capability = major, minor
+        self.threads = 256  # in a block
+        with self.aside():
+            flags = driver.CUstream_flags.CU_STREAM_NON_BLOCKING
+            self.upload_stream = _checked(driver.cuStreamCreate(flags))
+
+    @contextmanager
+    def aside(self) -> Iterator[None]:
+        """For set-up: on this GPU, and allowed even while a CUDA graph is being captured."""
+        relaxed = driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
+        _checked(driver.cuCtxPushCurrent(self._context))
+        mode = _checked(driver.cuThreadExchangeStreamCaptureMode(relaxed))
+        try:
+            yield
+        finally:
+            driver.cuThreadExchangeStreamCaptureMode(mode)
+            driver.cuCtxPopCurrent()
+
+    def upload(self, arrays: Sequence[np.ndarray]) -> Upload:
+        return Upload(self, arrays)
+
+    def free(self, memory: Any) -> None:
+        """The driver first waits for kernels that may still read it."""
+        with self.aside():
+            driver.cuMemFree(memory)
+
+    def load(self, kernel: Any, parameters: tuple[Any, ...]) -> Any:
+        with self.aside():  # Numba compiles device functions for the current context
+            ptx = toolkit.compile_ptx(kernel, parameters, self._capability)
+        cubin = toolkit.assemble(ptx, self._capability)
+        name = ptx.partition(".entry ")[2].partition("(")[0].strip()
+        most_shared = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+        with self.aside():
+            module = _checked(driver.cuModuleLoadData(cubin))
+            function = _checked(driver.cuModuleGetFunction(module, name.encode()))
+            _checked(driver.cuFuncSetAttribute(function, most_shared, self.shared_bytes))
+        return function
+
+    def launch(
+        self, function: Any, grid: tuple[int, int], shared: int, stream: int, words: list[int]
+    ) -> None:
+        """`words` are the kernel's flattened parameters, 8 bytes each."""
+        size = 8 * len(words)
+        buffer = array("q", [*words, size, _BUFFER_POINTER, 0, _BUFFER_SIZE, 0, _END])
+        address = buffer.buffer_info()[0]
+        buffer[-4], buffer[-2] = address, address + size
+        is_foreign = int(driver.cuCtxGetCurrent()[1]) != self._context_address
+        if is_foreign:
+            _checked(driver.cuCtxPushCurrent(self._context))
+        result = driver.cuLaunchKernel(
+            function, *grid, 1, self.threads, 1, 1, shared, stream, 0, address + size + 8
+        )
+        if is_foreign:
+            driver.cuCtxPopCurrent()
+        _checked(result)
+
+
+open_gpu = cache(Gpu)

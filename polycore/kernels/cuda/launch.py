@@ -1,0 +1,184 @@
+"""Launching the CUDA kernels: the twins of the functions in `polycore.kernels.cpu`.
+
+Each takes the `GpuSpace` that owns its arrays first. Nothing here waits for the GPU, except
+`moments`, whose small result goes to the host.
+"""
+
+from functools import cache, lru_cache
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from polycore.gpu_space import GpuScaling, GpuSpace
+from polycore.kernels.cuda import layout, program, sweeps
+from polycore.kernels.cuda.halves import codec
+from polycore.kernels.cuda.tiles import Build, Matrix, Sizes
+from polycore.plan import Plan
+from polycore.scaling import Scaling
+from polycore.spaces import Array
+
+AnyScaling = Scaling | GpuScaling | None
+_OUTPUTS_AT_ONCE = 4
+
+
+class _Call(NamedTuple):
+    """Everything about a launch but the addresses of its operands."""
+
+    function: Any
+    layout: layout.Layout
+    dtype: str
+    shared_bytes: int
+    leading_words: tuple[int, ...]  # tables and sizes
+    transpose: tuple[int, ...]
+
+
+def forward(space: GpuSpace, plan: Plan, scaling: AnyScaling, x: Array, out: Array) -> None:
+    _run(space, _call(space, "forward", plan, scaling, x), scaling, (x, out))
+
+
+def jvp(space: GpuSpace, plan: Plan, scaling: AnyScaling, x: Array, v: Array, out: Array) -> None:
+    _run(space, _call(space, "jvp", plan, scaling, x), scaling, (x, v, out))
+
+
+def vjp(space: GpuSpace, plan: Plan, scaling: AnyScaling, x: Array, g: Array, out: Array) -> None:
+    _run(space, _call(space, "vjp", plan, scaling, x), scaling, (x, g, g, out))
+
+
+def evaluate(
+    space: GpuSpace, plan: Plan, scaling: AnyScaling, x: Array, weights: Array, out: Array
+) -> None:
+    _run(
+        space, _call(space, "evaluate", plan, scaling, x, len(weights)), scaling, (x, weights, out)
+    )
+
+
+def evaluate_vjp(
+    space: GpuSpace,
+    plan: Plan,
+    scaling: AnyScaling,
+    x: Array,
+    weights: Array,
+    g: Array,
+    out: Array | None,
+    for_weights: bool,
+) -> Array | None:
+    if out is not None and len(plan.inputs):
+        _run(
+            space,
+            _call(space, "vjp", plan, scaling, x, len(weights)),
+            scaling,
+            (x, g, weights, out),
+        )
+    if not for_weights:
+        return None
+    call = _call(space, "weight_gradient", plan, scaling, x, len(weights))
+    return _accumulate(space, call, scaling, len(weights), (x, g)).sum(0)
+
+
+def moments(space: GpuSpace, plan: Plan, scaling: AnyScaling, x: Array) -> tuple[np.ndarray, ...]:
+    state = _accumulate(space, _call(space, "moments", plan, scaling, x), scaling, 4, (x,))
+    counts, *others = space.to_host(state).swapaxes(0, 1)
+    return counts[:, :1], *others
+
+
+def _accumulate(
+    space: GpuSpace, call: _Call, scaling: AnyScaling, depth: int, operands: tuple[Array, ...]
+) -> Array:
+    """Runs a kernel that keeps `depth` running values for each column and set of rows."""
+    sizes = call.layout.sizes
+    state = space.allocate((call.layout.grid[0] * sizes.period, depth, sizes.terms), call.dtype)
+    state[...] = 0
+    _run(space, call, scaling, operands, space.address(state))
+    return state
+
+
+def _run(
+    space: GpuSpace, call: _Call, scaling: AnyScaling, matrices: tuple[Array, ...], *state: int
+) -> None:
+    gpu, shape = space.gpu, call.layout
+    words = [*call.leading_words, *(scaling.addresses(gpu) if scaling else (0, 0)), 0]
+    if shape.is_wide:
+        # The allocator orders its reuse after this launch, since both follow the stream.
+        workspace = space.allocate((shape.grid[0] * shape.grid[1] * shape.tile_values,), call.dtype)
+        words[-1] = space.address(workspace)
+    words += call.transpose
+    for matrix in matrices:
+        words += space.describe(matrix)
+    words += state
+    gpu.launch(call.function, shape.grid, call.shared_bytes, space.stream, words)
+
+
+def _call(
+    space: GpuSpace, kernel: str, plan: Plan, scaling: AnyScaling, x: Array, count: int = 0
+) -> _Call:
+    stored = space.dtype_name(x)
+    is_double = stored == "float64" or kernel == "moments" or (scaling and scaling.needs_float64)
+    dtype = "float64" if is_double else "float32"
+    prepare = plan.derived(_recent_calls)
+    return prepare(space.gpu, kernel, stored, dtype, x.shape[0], count, scaling is not None)
+
+
+def _recent_calls(plan: Plan) -> Any:
+    @lru_cache(maxsize=256)
+    def prepare(
+        gpu: Any, kernel: str, stored: str, dtype: str, rows: int, count: int, is_scaled: bool
+    ) -> _Call:
+        itemsize = np.dtype(dtype).itemsize
+        variant: tuple[Any, ...] = ()
+        transpose: tuple[int, ...] = ()
+        if kernel == "vjp":
+            panel, is_wide = layout.panel_of(gpu, plan, itemsize, sweeps.MOST_OUTPUTS)
+            upload, size, phases = plan.derived(_upload_transpose, gpu, panel, is_wide)
+            variant, transpose = (count > 0,), upload.addresses
+            shape = layout.backward(
+                gpu, plan, rows, itemsize, is_wide, size + count, count=count, phases=phases
+            )
+        elif kernel == "evaluate":
+            variant = (1 if count == 1 else _OUTPUTS_AT_ONCE,)
+            shape = layout.evaluation(gpu, plan, rows, itemsize, count, *variant)
+        else:
+            has_state = kernel in ("moments", "weight_gradient")
+            slot_sets = 2 if kernel == "jvp" else 1
+            shape = layout.by_column(gpu, plan, rows, itemsize, slot_sets, count, has_state)
+        tables = plan.derived(_upload_tables, gpu, dtype, shape.is_wide)
+        return _Call(
+            _load(gpu, kernel, Build(stored, dtype, shape.is_wide), variant),
+            shape,
+            dtype,
+            0 if shape.is_wide else shape.tile_values * itemsize,
+            (*tables.addresses, *shape.sizes._replace(is_scaled=is_scaled)),
+            transpose,
+        )
+
+    return prepare
+
+
+def _upload_tables(plan: Plan, gpu: Any, dtype: str, is_wide: bool) -> Any:
+    return gpu.upload(program.make_tables(plan, dtype, is_wide))
+
+
+def _upload_transpose(plan: Plan, gpu: Any, panel: int, is_wide: bool) -> tuple[Any, int, int]:
+    transpose, size = program.make_transpose(plan, panel, is_wide)
+    return gpu.upload(transpose), size, len(transpose.phases) // 4
+
+
+def parameters(kernel: str, build: Build) -> tuple[Any, ...]:
+    """A kernel's parameter types: a dtype's name stands for a pointer."""
+    dtype, word = build.dtype, program.word_dtype(build.is_wide)
+    matrix = Matrix(codec(build.stored)[0], int, int)
+    operands = {
+        "forward": (matrix,) * 2,
+        "jvp": (matrix,) * 3,
+        "evaluate": (matrix,) * 3,
+        "vjp": (program.Transpose("uint32", "uint32", word, word), *(matrix,) * 4),
+        "moments": (matrix, dtype),
+        "weight_gradient": (matrix, matrix, dtype),
+    }[kernel]
+    tables = program.Tables("uint32", "uint32", "uint32", word, word, dtype, dtype)
+    return tables, Sizes(*[int] * len(Sizes._fields)), ("float64", "float64"), dtype, operands
+
+
+@cache
+def _load(gpu: Any, kernel: str, build: Build, variant: tuple[Any, ...]) -> Any:
+    built = getattr(sweeps, kernel)(build, *variant)
+    return gpu.load(built, parameters(kernel, build))

@@ -1,0 +1,63 @@
+"""The one file that imports Numba's CUDA target: types, and compiling a kernel to a cubin."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+from numba import types
+from numba.core.compiler_lock import global_compiler_lock
+
+from polycore.extras import requires
+
+
+@contextmanager
+def _with_row_stack() -> Iterator[None]:
+    """numba-cuda 0.30 refers to `np.row_stack` while it loads, and NumPy 2.5 removed it."""
+    with global_compiler_lock:
+        is_missing = "row_stack" not in vars(np)
+        vars(np).setdefault("row_stack", np.vstack)
+        try:
+            yield
+        finally:
+            if is_missing:
+                del vars(np)["row_stack"]
+
+
+with requires("cu13 or cu12"), _with_row_stack():
+    import numba_cuda  # noqa: F401  # without it, `numba.cuda` is Numba's deprecated copy
+    from numba import cuda
+
+device_function = cuda.jit(device=True, forceinline=True)
+
+
+def _numba_type(description: Any) -> Any:
+    """A dtype's name for a pointer to it, `int` for an integer, or a tuple of descriptions."""
+    if description is int:
+        return types.int64
+    if isinstance(description, str):
+        return types.CPointer(getattr(types, description))
+    members = [_numba_type(member) for member in description]
+    return types.BaseTuple.from_types(members, type(description))
+
+
+def compile_ptx(kernel: Any, parameters: tuple[Any, ...], capability: tuple[int, int]) -> str:
+    signature = tuple(map(_numba_type, parameters))
+    with _with_row_stack():
+        return cuda.compile_ptx(kernel, signature, cc=capability)[0]
+
+
+def assemble(ptx: str, capability: tuple[int, int]) -> bytes:
+    """Machine code, because a driver refuses PTX from a toolkit newer than itself."""
+    from cuda.bindings import nvjitlink
+
+    linker = nvjitlink.create(1, ["-arch=sm_{}{}".format(*capability)])
+    try:
+        source = ptx.encode() + b"\0"
+        nvjitlink.add_data(linker, nvjitlink.InputType.PTX, source, len(source), "polycore")
+        nvjitlink.complete(linker)
+        cubin = bytearray(nvjitlink.get_linked_cubin_size(linker))
+        nvjitlink.get_linked_cubin(linker, cubin)
+    finally:
+        nvjitlink.destroy(linker)
+    return bytes(cubin)

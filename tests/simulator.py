@@ -1,0 +1,112 @@
+"""The real CUDA kernels and launch code on NumPy arrays, under Numba's CUDA simulator.
+
+Blocks are tiny and odd, shared memory is small, and every access to an array is bounds-checked.
+"""
+
+import ctypes
+from types import SimpleNamespace
+from unittest import mock
+
+import numpy as np
+from numba import cuda
+from numba.cuda.simulator import kernel as simulated
+from numba.cuda.simulator import kernelapi
+
+from polycore.gpu_space import GpuSpace
+from polycore.spaces import HostSpace
+
+# The simulator's own device functions swap module globals in every thread, which is a race.
+with mock.patch.object(cuda, "jit", lambda **_: lambda function: function):
+    from polycore.kernels.cuda import launch, tiles
+
+_bounds = {}
+
+
+def _register(array):
+    _bounds[array.ctypes.data] = np.lib.array_utils.byte_bounds(array)
+    return array.ctypes.data
+
+
+class Pointer:
+    def __init__(self, address, dtype):
+        low, high = _bounds[address] if address else (0, 0)
+        self._offset = (address - low) // np.dtype(dtype).itemsize
+        memory = (ctypes.c_char * (high - low)).from_address(low) if high > low else b""
+        self._values = np.frombuffer(memory, dtype)
+
+    def _place(self, index):
+        if int(index) + self._offset < 0:
+            raise IndexError("before the start of an array")
+        return int(index) + self._offset
+
+    def __getitem__(self, index):
+        return self._values[self._place(index)]
+
+    def __setitem__(self, index, value):
+        self._values[self._place(index)] = value
+
+
+def _argument(description, words):
+    if description is int:
+        return np.int64(next(words))
+    if isinstance(description, str):
+        return Pointer(next(words), description)
+    members = [_argument(member, words) for member in description]
+    return getattr(description, "_make", tuple)(members)
+
+
+class SimulatedGpu:
+    processors = 1
+
+    def __init__(self, threads, shared_bytes):
+        self.threads, self.shared_bytes = threads, shared_bytes
+
+    def upload(self, arrays):
+        copies = [array.copy() for array in arrays]
+        return SimpleNamespace(copies=copies, addresses=tuple(map(_register, copies)))
+
+    def load(self, kernel, parameters):
+        return kernel, parameters
+
+    def launch(self, function, grid, shared, stream, words):
+        kernel, parameters = function
+        assert shared <= self.shared_bytes
+        remaining = iter(words)
+        arguments = _argument(parameters, remaining)
+        assert not list(remaining)
+        shared_array = kernelapi.FakeCUDAShared.array
+
+        def run_thread():
+            tiles.cuda = kernel.__globals__["cuda"] = simulated._get_kernel_context()
+            with np.errstate(all="ignore"):
+                kernel(*arguments)
+
+        with mock.patch.object(
+            kernelapi.FakeCUDAShared,
+            "array",
+            lambda self, shape, dtype, alignment: shared_array(self, shape, np.dtype(dtype)),
+        ):
+            simulated.FakeCUDAKernel(run_thread, device=False)[grid, self.threads, 0, shared]()
+
+
+class SimulatedSpace(GpuSpace, HostSpace):
+    def __init__(self, threads=3, shared_bytes=8192):
+        self._kernels, self.gpu, self.stream = launch, SimulatedGpu(threads, shared_bytes), 0
+
+    def empty(self, shape, like):
+        return np.full(shape, np.nan, like.dtype)
+
+    def allocate(self, shape, dtype):
+        return np.full(shape, np.nan, dtype)
+
+    def address(self, array):
+        return _register(array)
+
+    def describe(self, matrix):
+        return _register(matrix), *(stride // matrix.itemsize for stride in matrix.strides)
+
+    def dtype_name(self, array):
+        return array.dtype.name
+
+    def to_host(self, array):
+        return array

@@ -1,0 +1,60 @@
+"""What is particular to the CUDA kernels, on a GPU or under the simulator."""
+
+import ml_dtypes
+import numpy as np
+import pytest
+from numpy.testing import assert_array_equal
+
+from polycore import operations
+from tests import oracle
+from tests.interfaces import simulated_space
+from tests.oracle import assert_close
+from tests.strategies import sample
+
+pytestmark = pytest.mark.needs("runs_cuda_kernels")
+
+
+@pytest.mark.parametrize(
+    ("n", "d", "degree"), [(37, 2, 2), (3, 24, 2), (6, 2, 25), (5, 5, 4), (2, 90, 1)]
+)
+def test_many_tiles_panels_and_stages(interface, n, d, degree):
+    expansion, x = interface(d, degree=degree), sample((n, d)) / 1.2
+    terms = oracle.expand(x, degree=degree)
+    g = sample(terms.shape, seed=1)
+    assert_close(expansion.expand(x), terms)
+    assert_close(expansion.vjp(x, g), oracle.vjp(x, g, degree=degree))
+    assert_array_equal(expansion.vjp(x, g), expansion.vjp(x, g))
+    expansion.update(x)
+    assert_close(expansion.statistics(), oracle.statistics(x, degree=degree))
+
+
+@pytest.mark.parametrize("outputs", [(), (3,), (7,), (20,)])
+def test_evaluate_and_jacobian(interface, outputs):
+    expansion, x, coef = interface(3, degree=3), sample((13, 3)), sample((19, *outputs))
+    assert_close(expansion.call("evaluate", x, coef), oracle.expand(x, degree=3) @ coef)
+    assert_close(expansion.call("jacobian", x), oracle.jacobian(x, degree=3))
+
+
+@pytest.mark.needs("gpu")
+@pytest.mark.parametrize("outputs", [1, 8])
+def test_gradients_of_evaluate(interface, outputs):
+    expansion = interface(4, degree=3)
+    x, weights, g = sample((27, 4)), sample((outputs, 34)), sample((27, outputs), seed=1)
+    expansion.update(x)
+    job = simulated_space(*interface.gpu), expansion.basis.plan, expansion.standardizer.scaling
+    for_x, for_weights = operations.evaluate_vjp(*job, x, weights, g, (True, True))
+    means, stds = oracle.statistics(x, degree=3)
+    assert_close(for_x, oracle.vjp(x, g @ weights / stds, degree=3))
+    assert_close(for_weights, g.T @ ((oracle.expand(x, degree=3) - means) / stds))
+
+
+@pytest.mark.needs("gpu")
+@pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16])
+def test_halves_round_to_nearest_even(interface, dtype):
+    special = np.array([np.inf, -np.inf, np.nan, 0, 255.9, 256, 2**-12, 2**-24], dtype)
+    x = np.concatenate([np.arange(0, 2**16, 97, np.uint16).view(dtype), special])[:, None]
+    with np.errstate(all="ignore"):
+        wide = x.astype(np.float32)
+        expected = np.hstack([wide, wide * wide]).astype(dtype)
+        actual = interface(1, degree=2).expand(x)
+        assert_array_equal(actual.astype(np.float32), expected.astype(np.float32))

@@ -1,0 +1,199 @@
+"""Streams, graphs, devices and huge indices: what no simulator can show."""
+
+import warnings
+
+import numpy as np
+import pytest
+import torch
+from torch.testing import assert_close
+
+from polycore import Basis, Standardizer
+from polycore.adapters.torch import PolynomialExpansion, PolynomialLinear, spaces
+from tests import oracle
+from tests.strategies import sample
+
+pytestmark = pytest.mark.gpu
+
+
+def random(*shape, dtype=torch.float32, seed=0):
+    return torch.from_numpy(sample(shape, seed=seed) / 1.2).to("cuda", dtype)
+
+
+def step(layer, x):
+    """The output, and the gradients of a fixed function of it."""
+    x = x.detach().requires_grad_()
+    out = layer(x)
+    weights = torch.arange(out.shape[-1], device=out.device).cos().to(out.dtype)
+    return out.detach(), *torch.autograd.grad(out, [x, *layer.parameters()], weights.expand_as(out))
+
+
+def assert_same_as_cpu(layer, x, results):
+    expected = step(layer.cpu().double(), x.cpu().double())
+    for actual, wanted in zip(results, expected, strict=True):
+        oracle.assert_close(actual.cpu(), wanted, {4: "f", 8: "d"}[x.itemsize])
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize(
+    ("n", "d", "degree"),
+    [
+        (100_003, 4, 3),
+        (70_001, 1, 2),
+        (20_001, 10, 3),
+        (5001, 32, 2),
+        (2503, 16, 4),
+        (1201, 128, 2),
+        (601, 4, 25),
+        (1, 16, 6),
+        (5, 3000, 2),
+        (7, 20_000, 1),
+        (9, 6, 22),
+    ],
+)
+def test_large_shapes_are_right_and_repeatable(n, d, degree, dtype):
+    layer, x = PolynomialExpansion(d, degree, "cuda"), random(n, d, dtype=dtype)
+    results = step(layer, x)
+    assert all(map(torch.equal, results, step(layer, x)))
+    layer.update_standardization(x)
+    expected = Standardizer(layer.basis).update(x.cpu().numpy())
+    oracle.assert_close(layer.means.cpu(), expected.means)
+    oracle.assert_close(layer.stds.cpu(), expected.stds)
+    assert_same_as_cpu(PolynomialExpansion(d, degree), x, results)
+
+
+@pytest.mark.parametrize("outputs", [1, 5, 40])
+@pytest.mark.parametrize(("n", "d", "degree"), [(9001, 4, 3), (2001, 60, 2), (3, 6, 22)])
+def test_polynomial_linear(n, d, degree, outputs):
+    layer = PolynomialLinear(d, outputs, degree, device="cuda", dtype=torch.float64)
+    x = random(n, d, dtype=torch.float64)
+    layer.update_standardization(random(500, d))
+    results = step(layer, x)
+    assert all(map(torch.equal, results, step(layer, x)))
+    assert_same_as_cpu(layer, x, results)
+
+
+def test_kernels_run_and_never_wait():
+    layer, x = PolynomialExpansion(5, 3, "cuda"), random(1000, 5)
+    layer.update_standardization(x)
+    step(layer, x)
+    with torch.profiler.profile() as profile:
+        step(layer, x)
+        torch.cuda.synchronize()
+    assert sum("polycore" in event.name for event in profile.events()) == 2
+    torch.cuda._sleep(2 * 10**9)
+    step(layer, x)
+    assert not torch.cuda.current_stream().query()
+
+
+def test_side_stream():
+    layer, source = PolynomialExpansion(4, 3, "cuda"), random(5000, 4)
+    x = torch.zeros_like(source)
+    step(layer, x)
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        torch.cuda._sleep(10**8)
+        results = step(layer, x.copy_(source))
+    torch.cuda.synchronize()
+    assert_same_as_cpu(layer, source, results)
+
+
+def test_cuda_graph_of_a_basis_never_seen():
+    layer, x = PolynomialExpansion(7, (2, 3), "cuda"), torch.zeros(300, 7, device="cuda")
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        results = step(layer, x)
+    layer.update_standardization(x.copy_(random(300, 7)))
+    graph.replay()
+    assert_same_as_cpu(layer, x, results)
+
+
+@pytest.mark.parametrize("mode", ["default", "reduce-overhead"])
+def test_compile(mode):
+    layer = PolynomialExpansion(4, 3, "cuda")
+    compiled = torch.compile(layer, fullgraph=True, mode=mode)
+    for seed in range(3):
+        assert_close(
+            step(compiled, random(50, 4, seed=seed)), step(layer, random(50, 4, seed=seed))
+        )
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_halves_are_rounded_once(dtype):
+    layer = PolynomialExpansion(1, 3, "cuda")
+    x = torch.arange(-(2**15), 2**15, device="cuda").short().view(dtype)[:, None]
+    assert_close(layer(x), layer(x.float()).to(dtype), rtol=0, atol=0, equal_nan=True)
+    x = random(100, 1, dtype=dtype).requires_grad_()
+    gradients = [torch.autograd.grad(layer(each).sum(), x)[0] for each in (x, x.float())]
+    assert torch.equal(*gradients)
+    with torch.autocast("cuda", dtype):
+        assert layer(torch.tensor([257.0], device="cuda"))[:2].tolist() == [257, 66049]
+        assert layer(x).dtype == torch.float32
+
+
+def test_output_past_32_bits():
+    layer, x = PolynomialExpansion(32, 2, "cuda"), random(7_700_001, 32, dtype=torch.bfloat16)
+    out = layer(x.requires_grad_())
+    assert out.numel() > 2**32
+    (gradient,) = torch.autograd.grad(out, x, out.detach())
+    tail = x.detach()[-100:].requires_grad_()
+    assert torch.equal(out[-100:], layer(tail))
+    assert torch.equal(gradient[-100:], torch.autograd.grad(layer(tail), tail, out[-100:])[0])
+
+
+def test_moving_keeps_the_statistics_and_mixing_is_refused():
+    layer, x = PolynomialExpansion(3, 2), random(50, 3)
+    layer.update_standardization(x)
+    means = layer.means.clone()
+    with pytest.raises(ValueError, match="cuda:0, but the layer is on cpu"):
+        layer(x)
+    with pytest.raises(ValueError, match="cpu, but the layer is on cuda"):
+        layer.to("cuda", torch.half)(x.cpu())
+    assert torch.equal(layer.cpu().means, means)
+
+
+def test_nested_derivatives():
+    layer, x = PolynomialExpansion(3, 3, "cuda"), random(4, 3, dtype=torch.float64)
+    for _ in range(2):  # the second time with the tables that the first one kept
+        hessian = torch.vmap(torch.func.hessian(layer))(x)
+        oracle.assert_close(hessian.cpu(), oracle.hessian(x.cpu(), degree=3))
+    assert torch.autograd.gradgradcheck(layer, x.requires_grad_(), nondet_tol=1e-12)
+
+
+def test_without_the_extra(monkeypatch):
+    layer, x = PolynomialExpansion(4, 3, "cuda"), random(50, 4)
+    monkeypatch.setattr(spaces, "find_spec", lambda name: None)
+    monkeypatch.setattr(spaces, "_cuda_space", None)
+    spaces.has_cuda_kernels.cache_clear()
+    try:
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            layer.update_standardization(x)
+            results = step(layer, x)
+    finally:
+        spaces.has_cuda_kernels.cache_clear()
+    assert sum("polycore-features[cu1" in str(each.message) for each in caught) == 1
+    assert_same_as_cpu(layer, x, results)
+
+
+def test_cupy_stream_foreign_arrays_and_mixed_devices():
+    import cupy
+
+    basis, x = Basis(3, 2), sample((1000, 3))
+    source, late = cupy.asarray(x), cupy.zeros(x.shape)
+    basis.expand(source)
+    stream = cupy.cuda.Stream(non_blocking=True)
+    with stream, torch.cuda.stream(torch.cuda.ExternalStream(stream.ptr)):
+        torch.cuda._sleep(10**8)
+        late[...] = source
+        out = basis.expand(late[::-1], out=cupy.empty((1000, 9), order="F"))
+    stream.synchronize()
+    oracle.assert_close(out.get(), oracle.expand(x[::-1], degree=2))
+    oracle.assert_close(basis.expand(torch.from_numpy(x).cuda()).get(), out.get()[::-1])
+    with pytest.raises(ValueError, match="v is on the CPU"):
+        basis.jvp(source, x)
+    with pytest.raises(ValueError, match="v is on a GPU"):
+        basis.jvp(x, source)
+    with pytest.raises(TypeError, match="expected a cupy array"):
+        basis.expand(source, out=np.empty((1000, 9)))
+    with pytest.raises(ValueError, match="overlaps"):
+        basis.expand(out[:, :3], out=out)
