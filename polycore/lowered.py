@@ -82,4 +82,4 @@ def expand(
         parts = [slots, take(slots, table(left)) * take(slots, table(right))]
     if statistics is None:
         return parts[1]
-    return (parts[1] - statistics[0]) / statistics[1]
+    return (parts[1] - statistics[0]) * (1 / statistics[1])

@@ -120,10 +120,10 @@ def evaluate_vjp(
             for_weights[...] = space.xp.asarray(sums, device=x.device)
         return for_x, for_weights
     if for_weights is not None:
-        for_weights[...] = 0
+        for_weights[...], share = 0, space.empty(tuple(weights.shape), weights)
     for span, terms in term_blocks(space, plan, scaling, x):
         if for_weights is not None:
-            for_weights += g[span].T @ terms
+            for_weights += space.xp.matmul(g[span].T, terms, out=share)
         if x_rows is not None:
             owed = space.xp.matmul(g[span], weights, out=terms)
             x_rows[span] = vjp(space, plan, scaling, x[span], owed)

@@ -4,6 +4,7 @@ Blocks are tiny and odd, shared memory is small, and every access to an array is
 """
 
 import ctypes
+import operator
 from types import SimpleNamespace
 from unittest import mock
 
@@ -17,8 +18,11 @@ from polycore.spaces import HostSpace
 
 # The simulator's own device functions swap module globals in every thread, which is a race.
 with mock.patch.object(cuda, "jit", lambda **_: lambda function: function):
-    from polycore.kernels.cuda import launch, tiles
+    from polycore.kernels.cuda import launch, sweeps, tiles
 
+# Low enough for the tests to run both the general and the specialized kernels.
+launch.SPECIALIZED_WORK = 150
+kernelapi.FakeCUDAModule.ldcs = staticmethod(operator.getitem)
 _bounds = {}
 
 
@@ -68,7 +72,7 @@ class SimulatedGpu:
     def load(self, kernel, parameters):
         return kernel, parameters
 
-    def launch(self, function, grid, shared, stream, words):
+    def launch(self, function, grid, threads, shared, stream, words):
         kernel, parameters = function
         assert shared <= self.shared_bytes
         remaining = iter(words)
@@ -77,7 +81,7 @@ class SimulatedGpu:
         shared_array = kernelapi.FakeCUDAShared.array
 
         def run_thread():
-            tiles.cuda = kernel.__globals__["cuda"] = simulated._get_kernel_context()
+            tiles.cuda = sweeps.cuda = simulated._get_kernel_context()
             with np.errstate(all="ignore"):
                 kernel(*arguments)
 
@@ -86,7 +90,7 @@ class SimulatedGpu:
             "array",
             lambda self, shape, dtype, alignment: shared_array(self, shape, np.dtype(dtype)),
         ):
-            simulated.FakeCUDAKernel(run_thread, device=False)[grid, self.threads, 0, shared]()
+            simulated.FakeCUDAKernel(run_thread, device=False)[grid, threads, 0, shared]()
 
 
 class SimulatedSpace(GpuSpace, HostSpace):

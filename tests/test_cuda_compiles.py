@@ -35,7 +35,7 @@ KERNELS = [
 def test_kernel_compiles_to_machine_code(name, variant, build, monkeypatch):
     device = SimpleNamespace(compute_capability=HOPPER)
     monkeypatch.setattr("numba.cuda.dispatcher.get_current_device", lambda: device)
-    kernel = getattr(sweeps, name)(build, *variant)
+    kernel = sweeps.over_tiles(getattr(sweeps, name)(build, *variant), None)
     ptx = toolkit.compile_ptx(kernel, launch.parameters(name, build), HOPPER)
     assert "atom." not in ptx, "atomics would make sums differ from run to run"
     assert "ld.local" not in ptx, "a quad left the registers"

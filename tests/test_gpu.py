@@ -23,7 +23,7 @@ def step(layer, x):
     """The output, and the gradients of a fixed function of it."""
     x = x.detach().requires_grad_()
     out = layer(x)
-    weights = torch.arange(out.shape[-1], device=out.device).cos().to(out.dtype)
+    weights = (torch.arange(out.shape[-1], device=out.device) % 7 - 3).to(out.dtype)
     return out.detach(), *torch.autograd.grad(out, [x, *layer.parameters()], weights.expand_as(out))
 
 

@@ -1,7 +1,6 @@
 """What torch is doing at the moment. Every private name of torch's that we use is here.
 
-If a later torch drops one, its answer becomes "yes", which leads to a slower route and the same
-results.
+If a later torch drops one, its stand-in leads to a slower route and the same results.
 """
 
 from collections.abc import Callable
@@ -21,6 +20,11 @@ _transforms_are_active = getattr(torch._C, "_are_functorch_transforms_active", _
 count_dispatch_modes = getattr(torch._C, "_len_torch_dispatch_stack", _assume_so)
 is_legacy_batched = getattr(
     getattr(torch._C, "_functorch", None), "is_legacy_batchedtensor", _assume_so
+)
+current_stream = getattr(
+    torch._C,
+    "_cuda_getCurrentRawStream",
+    lambda device: torch.cuda.current_stream(device).cuda_stream,
 )
 
 

@@ -1,7 +1,6 @@
 """The core's lowered form, in torch's operations."""
 
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -27,12 +26,6 @@ def _recipe(key: str, is_double: bool) -> lowered.Recipe:
     return plan_of(key).derived(lowered.make_recipe, "float64" if is_double else "float32")
 
 
-@context.constant_to_the_compiler
-def _steps(key: str, is_double: bool) -> tuple[Any, ...]:
-    return _recipe(key, is_double).steps
-
-
-@context.constant_to_the_compiler
 def _table(key: str, is_double: bool, device: torch.device, position: int) -> Tensor:
     table = _recipe(key, is_double).tables[position]
     if device.type == "cpu" or context.count_dispatch_modes() or torch.jit.is_tracing():
@@ -63,13 +56,23 @@ def lower(
     if means is not None and stds is not None:
         statistics = means.to(device, dtype), stds.to(device, dtype)
     table = partial(_table, key, is_double, device)
-    terms = lowered.expand(_PRIMITIVES, _steps(key, is_double), table, x.to(dtype), statistics)
+    steps = _recipe(key, is_double).steps
+    terms = lowered.expand(_PRIMITIVES, steps, table, x.to(dtype), statistics)
     if weight is not None and is_autocast(x):
         with torch.autocast(device.type, enabled=False):
             terms = terms @ weight.to(dtype).T
     elif weight is not None:
         terms = terms @ weight.to(dtype).T
     return terms.to(x.dtype)
+
+
+@context.constant_to_the_compiler
+def hide_from_dynamo() -> None:
+    """Dynamo cannot follow the building of tables; the stage after it records `lower` as it runs.
+
+    Dynamo calls this as it traces, by which time importing it costs nothing.
+    """
+    torch.compiler.allow_in_graph(lower)
 
 
 def is_autocast(x: Tensor) -> bool:

@@ -12,7 +12,7 @@ from torch import Tensor
 from polycore.adapters.torch import context
 from polycore.adapters.torch.autograd import PLAIN_TYPES, Expand, run_kernel
 from polycore.adapters.torch.keys import count_features
-from polycore.adapters.torch.lowering import is_autocast, lower
+from polycore.adapters.torch.lowering import hide_from_dynamo, is_autocast, lower
 from polycore.adapters.torch.spaces import has_cuda_kernels
 from polycore.checks import check_points, not_real
 
@@ -77,6 +77,8 @@ def apply(
 
 def _route(x: Tensor, weight: Tensor | None, means: Any, stds: Any, *rest: Any) -> Tensor:
     is_compiling = torch.compiler.is_compiling()
+    if is_compiling:
+        hide_from_dynamo()
     if (
         (is_compiling and torch.compiler.is_exporting())
         or torch.jit.is_tracing()

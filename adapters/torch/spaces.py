@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from torch.utils.dlpack import to_dlpack
 
+from polycore.adapters.torch import context
 from polycore.gpu_space import GpuScaling, GpuSpace
 from polycore.kernels.threads import thread_limit
 from polycore.plan import Plan
@@ -19,6 +20,9 @@ from polycore.scaling import Scaling
 from polycore.spaces import HOST, Space
 
 _NUMPY_DTYPES = {torch.float32: np.float32, torch.float64: np.float64}
+_DTYPE_NAMES = {
+    getattr(torch, name): name for name in ("float16", "bfloat16", "float32", "float64")
+}
 _HUGE_PAGE_VALUES = 2**20
 _SMALL_WORK = 2**16
 
@@ -73,7 +77,7 @@ class _CudaSpace(GpuSpace):
         return matrix.data_ptr(), *matrix.stride()  # type: ignore[return-value]
 
     def dtype_name(self, array: Tensor) -> str:
-        return str(array.dtype).removeprefix("torch.")
+        return _DTYPE_NAMES[array.dtype]
 
     def to_host(self, array: Tensor) -> np.ndarray:
         return array.cpu().numpy()
@@ -87,7 +91,7 @@ def space_of(x: Tensor) -> Space:
     if x.is_cpu:
         return _CPU
     device = x.get_device()
-    return _cuda_space(device, torch.cuda.current_stream(device).cuda_stream)
+    return _cuda_space(device, context.current_stream(device))
 
 
 @cache

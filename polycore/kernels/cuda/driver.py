@@ -61,7 +61,7 @@ class Gpu:
             )
         )
         self._capability = major, minor
-        self.threads = 256  # in a block
+        self.threads = 256  # in a usual block
         with self.aside():
             flags = driver.CUstream_flags.CU_STREAM_NON_BLOCKING
             self.upload_stream = _checked(driver.cuStreamCreate(flags))
@@ -99,18 +99,24 @@ class Gpu:
         return function
 
     def launch(
-        self, function: Any, grid: tuple[int, int], shared: int, stream: int, words: list[int]
+        self,
+        function: Any,
+        grid: tuple[int, int],
+        threads: int,
+        shared: int,
+        stream: int,
+        words: array,
     ) -> None:
         """`words` are the kernel's flattened parameters, 8 bytes each."""
         size = 8 * len(words)
-        buffer = array("q", [*words, size, _BUFFER_POINTER, 0, _BUFFER_SIZE, 0, _END])
+        buffer = words + array("q", (size, _BUFFER_POINTER, 0, _BUFFER_SIZE, 0, _END))
         address = buffer.buffer_info()[0]
         buffer[-4], buffer[-2] = address, address + size
         is_foreign = int(driver.cuCtxGetCurrent()[1]) != self._context_address
         if is_foreign:
             _checked(driver.cuCtxPushCurrent(self._context))
         result = driver.cuLaunchKernel(
-            function, *grid, 1, self.threads, 1, 1, shared, stream, 0, address + size + 8
+            function, *grid, 1, threads, 1, 1, shared, stream, 0, address + size + 8
         )
         if is_foreign:
             driver.cuCtxPopCurrent()

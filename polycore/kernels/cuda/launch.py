@@ -4,14 +4,16 @@ Each takes the `GpuSpace` that owns its arrays first. Nothing here waits for the
 `moments`, whose small result goes to the host.
 """
 
+from array import array
 from functools import cache, lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from polycore.gpu_space import GpuScaling, GpuSpace
-from polycore.kernels.cuda import layout, program, sweeps
+from polycore.kernels.cuda import program, sweeps
 from polycore.kernels.cuda.halves import codec
+from polycore.kernels.cuda.layout import Layout, Tiling
 from polycore.kernels.cuda.tiles import Build, Matrix, Sizes
 from polycore.plan import Plan
 from polycore.scaling import Scaling
@@ -19,16 +21,21 @@ from polycore.spaces import Array
 
 AnyScaling = Scaling | GpuScaling | None
 _OUTPUTS_AT_ONCE = 4
+_SIZES = {"float16": 2, "bfloat16": 2, "float32": 4, "float64": 8}
+# From this many values on, a job gets a build for its own sizes. Smaller ones share a general
+# build, so that trying many bases does not wait for the compiler.
+SPECIALIZED_WORK = 2**24
 
 
 class _Call(NamedTuple):
     """Everything about a launch but the addresses of its operands."""
 
-    function: Any
-    layout: layout.Layout
+    kernel: tuple[str, Build, tuple[Any, ...]]  # its name, and what it is built from
+    fixed: tuple[int, ...] | None  # the sizes, if the job is worth a build of its own
+    layout: Layout
     dtype: str
     shared_bytes: int
-    leading_words: tuple[int, ...]  # tables and sizes
+    leading_words: array  # tables and sizes
     transpose: tuple[int, ...]
 
 
@@ -96,16 +103,24 @@ def _run(
     space: GpuSpace, call: _Call, scaling: AnyScaling, matrices: tuple[Array, ...], *state: int
 ) -> None:
     gpu, shape = space.gpu, call.layout
-    words = [*call.leading_words, *(scaling.addresses(gpu) if scaling else (0, 0)), 0]
+    words = call.leading_words[:]
+    words.extend((*(scaling.addresses(gpu) if scaling else (0, 0)), 0, 0))
     if shape.is_wide:
         # The allocator orders its reuse after this launch, since both follow the stream.
         workspace = space.allocate((shape.grid[0] * shape.grid[1] * shape.tile_values,), call.dtype)
         words[-1] = space.address(workspace)
-    words += call.transpose
-    for matrix in matrices:
-        words += space.describe(matrix)
-    words += state
-    gpu.launch(call.function, shape.grid, call.shared_bytes, space.stream, words)
+    layouts = [*map(space.describe, matrices), *[(0, 0, 1)] * (4 - len(matrices))]
+    words.extend(sum(layouts, ()) + (state or call.transpose))
+    threads, fixed = shape.sizes.threads, None
+    if call.fixed and all(column_step == 1 for _, _, column_step in layouts):
+        fixed = (*call.fixed, *(row_step for _, row_step, _ in layouts))
+        if scaling:
+            table = space.allocate((2, shape.sizes.terms), call.dtype)
+            words[len(call.leading_words) + 2] = space.address(table)
+            grid = -(-shape.sizes.terms // threads), 1
+            gpu.launch(_load_tabulate(gpu, call.kernel), grid, threads, 0, space.stream, words)
+    function = _load(gpu, call.kernel, fixed)
+    gpu.launch(function, shape.grid, threads, call.shared_bytes, space.stream, words)
 
 
 def _call(
@@ -123,30 +138,30 @@ def _recent_calls(plan: Plan) -> Any:
     def prepare(
         gpu: Any, kernel: str, stored: str, dtype: str, rows: int, count: int, is_scaled: bool
     ) -> _Call:
-        itemsize = np.dtype(dtype).itemsize
+        tiling = Tiling(gpu, plan, rows, _SIZES[dtype], count)
         variant: tuple[Any, ...] = ()
-        transpose: tuple[int, ...] = ()
+        transpose: tuple[int, ...] = (0,)
         if kernel == "vjp":
-            panel, is_wide = layout.panel_of(gpu, plan, itemsize, sweeps.MOST_OUTPUTS)
-            upload, size, phases = plan.derived(_upload_transpose, gpu, panel, is_wide)
+            panel, is_wide = tiling.panel()
+            upload, quads, phases = plan.derived(_upload_transpose, gpu, panel, is_wide)
             variant, transpose = (count > 0,), upload.addresses
-            shape = layout.backward(
-                gpu, plan, rows, itemsize, is_wide, size + count, count=count, phases=phases
-            )
+            shape = tiling.backward(panel, is_wide, quads, phases)
         elif kernel == "evaluate":
             variant = (1 if count == 1 else _OUTPUTS_AT_ONCE,)
-            shape = layout.evaluation(gpu, plan, rows, itemsize, count, *variant)
+            shape = tiling.evaluation(*variant)
         else:
-            has_state = kernel in ("moments", "weight_gradient")
-            slot_sets = 2 if kernel == "jvp" else 1
-            shape = layout.by_column(gpu, plan, rows, itemsize, slot_sets, count, has_state)
+            written = _SIZES[stored] if kernel in ("forward", "jvp") else 0
+            shape = tiling.by_column(2 if kernel == "jvp" else 1, written)
         tables = plan.derived(_upload_tables, gpu, dtype, shape.is_wide)
+        sizes = shape.sizes._replace(is_scaled=is_scaled)
+        fixed = tuple(map(int, sizes._replace(rows=0, is_tabulated=is_scaled)))
         return _Call(
-            _load(gpu, kernel, Build(stored, dtype, shape.is_wide), variant),
+            (kernel, Build(stored, dtype, shape.is_wide), variant),
+            fixed if rows * plan.n_terms >= SPECIALIZED_WORK else None,
             shape,
             dtype,
-            0 if shape.is_wide else shape.tile_values * itemsize,
-            (*tables.addresses, *shape.sizes._replace(is_scaled=is_scaled)),
+            0 if shape.is_wide else shape.tile_values * tiling.itemsize,
+            array("q", (*tables.addresses, *sizes)),
             transpose,
         )
 
@@ -159,26 +174,37 @@ def _upload_tables(plan: Plan, gpu: Any, dtype: str, is_wide: bool) -> Any:
 
 def _upload_transpose(plan: Plan, gpu: Any, panel: int, is_wide: bool) -> tuple[Any, int, int]:
     transpose, size = program.make_transpose(plan, panel, is_wide)
-    return gpu.upload(transpose), size, len(transpose.phases) // 4
+    return gpu.upload(transpose), size, len(transpose.phases) // 2
 
 
 def parameters(kernel: str, build: Build) -> tuple[Any, ...]:
     """A kernel's parameter types: a dtype's name stands for a pointer."""
     dtype, word = build.dtype, program.word_dtype(build.is_wide)
     matrix = Matrix(codec(build.stored)[0], int, int)
-    operands = {
-        "forward": (matrix,) * 2,
-        "jvp": (matrix,) * 3,
-        "evaluate": (matrix,) * 3,
-        "vjp": (program.Transpose("uint32", "uint32", word, word), *(matrix,) * 4),
-        "moments": (matrix, dtype),
-        "weight_gradient": (matrix, matrix, dtype),
-    }[kernel]
+    extra = program.Transpose("uint32", "uint32", word) if kernel == "vjp" else dtype
+    operands = (matrix, matrix, matrix, matrix, extra)
     tables = program.Tables("uint32", "uint32", "uint32", word, word, dtype, dtype)
-    return tables, Sizes(*[int] * len(Sizes._fields)), ("float64", "float64"), dtype, operands
+    return (
+        tables,
+        Sizes(*[int] * len(Sizes._fields)),
+        ("float64", "float64", dtype),
+        dtype,
+        operands,
+    )
 
 
 @cache
-def _load(gpu: Any, kernel: str, build: Build, variant: tuple[Any, ...]) -> Any:
-    built = getattr(sweeps, kernel)(build, *variant)
-    return gpu.load(built, parameters(kernel, build))
+def _load(gpu: Any, kernel: tuple[Any, ...], fixed: tuple[int, ...] | None) -> Any:
+    name, build, variant = kernel
+    return gpu.load(sweeps.over_tiles(_tile(name, build, variant), fixed), parameters(name, build))
+
+
+@cache
+def _load_tabulate(gpu: Any, kernel: tuple[Any, ...]) -> Any:
+    name, build, _ = kernel
+    return gpu.load(sweeps.tabulate(build), parameters(name, build))
+
+
+@cache
+def _tile(name: str, build: Build, variant: tuple[Any, ...]) -> Any:
+    return getattr(sweeps, name)(build, *variant)

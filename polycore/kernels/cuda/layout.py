@@ -1,23 +1,32 @@
-"""How a call is cut into tiles and blocks: the part of a launch that only depends on shapes."""
+"""How a call is cut into tiles and blocks: the part of a launch that only depends on shapes.
 
+The sizes were tuned on an H100. Tiles are small enough for several blocks to share a
+multiprocessor, where they hide each other's barriers and loads.
+"""
+
+import math
 from typing import Any, NamedTuple
 
 from polycore.kernels.cuda import program
 from polycore.kernels.cuda.tiles import Sizes
 from polycore.plan import Plan
 
-# Tuned on an H100. A tile this small leaves room for several blocks on a multiprocessor, which
-# hide each other's barriers and loads.
-TUNE = dict(tile=28 * 1024, values=2**14, period=8, back=56 * 1024, panel=2048)
-_WIDE_PANEL = 2**15
+_TILE_BYTES = 56 * 1024
+_SECTOR = 32  # bytes
+# Outputs of a block. Wide rows and halves need more of them, and twice the threads, to pay for
+# their slots and table entries.
+_FEW_VALUES, _MANY_VALUES, _WIDE_ROW = 2**13, 2**15, 1024
+_PANEL_BYTES_PER_THREAD = 20  # of each row
+_WIDE_PANEL_PER_THREAD = 128
 _BLOCKS_PER_PROCESSOR = 4  # where each block needs global memory of its own
 _WORKSPACE_BYTES = 2**27
+_PADDING = 8  # the most quads added to a group's memory
 
 
 class Layout(NamedTuple):
     sizes: Sizes
     grid: tuple[int, int]
-    is_wide: bool  # a tile is too large for shared memory, and lives in a global workspace
+    is_wide: bool
     tile_values: int
 
 
@@ -29,89 +38,96 @@ def _ceil(a: int, b: int) -> int:
     return -(-a // b)
 
 
-def _groups(gpu: Any, rows: int, most: int) -> int:
-    """No more than leaves a tile for every multiprocessor."""
-    return _power_of_two(min(most, gpu.threads, rows // (4 * gpu.processors)))
+class Tiling(NamedTuple):
+    gpu: Any
+    plan: Plan
+    rows: int
+    itemsize: int  # of the arithmetic
+    count: int  # outputs of an evaluation
 
+    def by_column(self, slot_sets: int, written: int) -> Layout:
+        """`written` is the size of an output value, or 0 for a kernel that keeps running sums."""
+        pitch, terms = slot_sets * self.plan.n_slots + self.count, self.plan.n_terms
+        is_roomy = written == 2 or terms > _WIDE_ROW
+        values = _MANY_VALUES if is_roomy or not written else _FEW_VALUES
+        threads = self.gpu.threads * (2 if is_roomy and written else 1)
+        groups = self._groups(pitch, values // (2 * terms))
+        # This many rows apart, outputs start alike within a sector.
+        in_sector = _SECTOR // written if written else 1
+        alike = in_sector // math.gcd(in_sector, terms)
+        period = min(groups, max(2 * _power_of_two(threads // terms), alike))
+        # Each block fills all the slots again, so it takes several times as many columns.
+        column_blocks = min(max(terms // max(8 * self.plan.n_slots, values // 4), 1), 2**15)
+        alignment = program.WARP if written else 1
+        span = _ceil(period * terms + alignment - 1, column_blocks * alignment) * alignment
+        own = {"threads": threads, "period": period, "span": span, "alignment": alignment}
+        own["stride"] = max(groups, alike)
+        return self._finish(groups, pitch, self._overflows(pitch), own, column_blocks, not written)
 
-def _finish(
-    gpu: Any, plan: Plan, rows: int, itemsize: int, is_wide: bool, has_state: bool, **own: int
-) -> Layout:
-    # With this remainder, the eight threads that load at once reach different banks.
-    own["pitch"] += (max(8 // own["groups"], 1) - own["pitch"]) % 8
-    column_blocks = own.pop("column_blocks", 1)
-    tile_values = 4 * own["groups"] * own["pitch"]
-    blocks = min(_ceil(rows, 4 * own["groups"]), 2**31 - 1)
-    if is_wide or has_state:
-        blocks = min(blocks, _ceil(gpu.processors * _BLOCKS_PER_PROCESSOR, column_blocks))
-    if is_wide:
-        blocks = min(blocks, max(_WORKSPACE_BYTES // (tile_values * itemsize * column_blocks), 1))
-    sizes = dict.fromkeys(Sizes._fields, 0) | own
-    sizes |= {"rows": rows, "terms": plan.n_terms, "inputs": len(plan.inputs)}
-    sizes |= {"slots": plan.n_slots, "stages": len(plan.stages)}
-    sizes["is_mapped"] = plan.options.domain is not None
-    return Layout(Sizes(**sizes), (blocks, column_blocks), is_wide, tile_values)
+    def evaluation(self, at_once: int) -> Layout:
+        slots, threads = self.plan.n_slots, self.gpu.threads
+        groups = self._groups(2 * slots)
+        is_wide = self._overflows(slots + at_once * threads)
+        pitch = slots + at_once * (threads // groups)
+        return self._finish(groups, pitch, is_wide, {"period": threads // groups})
 
+    def panel(self) -> tuple[int, bool]:
+        """The columns of the gradient that the backward sweep holds at once, and `is_wide`."""
+        terms, threads = self.plan.n_terms, self.gpu.threads
+        most = _PANEL_BYTES_PER_THREAD * threads // self.itemsize
+        is_wide = self._overflows(program.transposed_size(self.plan, min(most, terms)) + self.count)
+        most = _WIDE_PANEL_PER_THREAD * threads if is_wide else most
+        return _ceil(terms, _ceil(terms, most)), is_wide
 
-def _overflows(gpu: Any, quads: int, itemsize: int) -> bool:
-    return (quads + 8) * 4 * itemsize > gpu.shared_bytes
+    def backward(self, panel: int, is_wide: bool, quads: int, phases: int) -> Layout:
+        pitch = quads + self.count
+        return self._finish(self._groups(pitch), pitch, is_wide, {"panel": panel, "phases": phases})
 
+    def _overflows(self, pitch: int) -> bool:
+        return (pitch + _PADDING) * 4 * self.itemsize > self.gpu.shared_bytes
 
-def by_column(
-    gpu: Any, plan: Plan, rows: int, itemsize: int, slot_sets: int, count: int, has_state: bool
-) -> Layout:
-    pitch = slot_sets * plan.n_slots + count
-    is_wide = _overflows(gpu, pitch, itemsize)
-    # Each block fills all the slots again, so it takes at least as many columns.
-    fewest = max(4 * plan.n_slots, 4 * gpu.threads)
-    wanted = max(TUNE["values"] // (4 * max(min(plan.n_terms, fewest), 1)), 1)
-    groups = _groups(
-        gpu, rows, min(TUNE["tile"] * slot_sets // (4 * itemsize * (pitch + 8)), 2 * wanted)
-    )
-    groups = 1 if is_wide else groups
-    columns = max(fewest, TUNE["values"] // (4 * groups))
-    column_blocks = min(max(plan.n_terms // columns, 1), 2**15)
-    columns = _ceil(_ceil(plan.n_terms, column_blocks), program.WARP) * program.WARP
-    columns = min(columns, plan.n_terms)
-    # Enough periods to occupy every thread several times over.
-    period = min(groups, _power_of_two(2 * TUNE["period"] * gpu.threads // columns))
-    if has_state:
-        period = min(groups, _ceil(gpu.threads, columns))
-    return _finish(
-        gpu, plan, rows, itemsize, is_wide, has_state,
-        groups=groups, pitch=pitch, period=period, columns=columns, count=count,
-        column_blocks=_ceil(plan.n_terms, columns),
-    )  # fmt: skip
+    def _groups(self, pitch: int, most: int = 2**31) -> int:
+        """As many as fit, while leaving a tile for every multiprocessor."""
+        room = min(_TILE_BYTES, self.gpu.shared_bytes // 2)
+        fitting = room // ((pitch + _PADDING) * 4 * self.itemsize)
+        available = self.rows // (4 * self.gpu.processors)
+        return _power_of_two(min(most, fitting, available, self.gpu.threads))
 
-
-def evaluation(gpu: Any, plan: Plan, rows: int, itemsize: int, count: int, at_once: int) -> Layout:
-    is_wide = _overflows(gpu, plan.n_slots + at_once * gpu.threads, itemsize)
-    groups = _groups(gpu, rows, TUNE["tile"] // (4 * itemsize * (plan.n_slots + 8)))
-    groups = 1 if is_wide else groups
-    period = gpu.threads // groups
-    pitch = plan.n_slots + at_once * period
-    return _finish(
-        gpu, plan, rows, itemsize, is_wide, False,
-        groups=groups, pitch=pitch, period=period, count=count,
-    )  # fmt: skip
-
-
-def panel_of(gpu: Any, plan: Plan, itemsize: int, extra: int) -> tuple[int, bool]:
-    """The columns of the gradient that the backward sweep holds at once, and `is_wide`."""
-
-    def even(most: int) -> int:
-        return _ceil(plan.n_terms, _ceil(plan.n_terms, most))
-
-    panel = even(min(TUNE["panel"] * 4 // itemsize, 8 * gpu.threads))
-    is_wide = _overflows(gpu, program.transposed_size(plan, panel) + extra, itemsize)
-    # Narrow tables count their entries in 28 bits.
-    is_wide |= plan.n_terms > 2**24
-    return (even(_WIDE_PANEL * gpu.threads // 256) if is_wide else panel), is_wide
-
-
-def backward(
-    gpu: Any, plan: Plan, rows: int, itemsize: int, is_wide: bool, pitch: int, **own: int
-) -> Layout:
-    most = min(TUNE["back"], gpu.shared_bytes) // (4 * itemsize * (pitch + 8))
-    groups = 1 if is_wide else _groups(gpu, rows, most)
-    return _finish(gpu, plan, rows, itemsize, is_wide, False, groups=groups, pitch=pitch, **own)
+    def _finish(
+        self,
+        groups: int,
+        pitch: int,
+        is_wide: bool,
+        own: dict[str, int],
+        column_blocks: int = 1,
+        has_state: bool = False,
+    ) -> Layout:
+        gpu, plan = self.gpu, self.plan
+        # With this remainder, the eight threads that load at once reach different banks.
+        pitch += (max(8 // groups, 1) - pitch) % _PADDING
+        is_regular = len(plan.factors) == len(plan.inputs) * plan.factors[:, 1].max(initial=0)
+        sizes = Sizes(
+            rows=self.rows,
+            threads=gpu.threads,
+            terms=plan.n_terms,
+            inputs=len(plan.inputs),
+            factors=len(plan.factors) if is_regular else 0,
+            slots=plan.n_slots,
+            stages=len(plan.stages),
+            is_gathered=len(plan.inputs) < plan.n_features,
+            is_power=plan.options.family == "power",
+            is_mapped=plan.options.domain is not None,
+            groups=groups,
+            stride=groups,
+            pitch=pitch,
+            count=self.count,
+        )._replace(**own)
+        tile_values = 4 * groups * pitch
+        bands, rest = divmod(self.rows, 4 * sizes.stride)
+        blocks = bands * sizes.stride // groups + _ceil(min(rest, sizes.stride), groups)
+        if is_wide or has_state:
+            blocks = min(blocks, _ceil(gpu.processors * _BLOCKS_PER_PROCESSOR, column_blocks))
+        if is_wide:
+            affordable = _WORKSPACE_BYTES // (tile_values * self.itemsize * column_blocks)
+            blocks = min(blocks, max(affordable, 1))
+        return Layout(sizes, (min(blocks, 2**31 - 1), column_blocks), is_wide, tile_values)

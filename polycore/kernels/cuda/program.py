@@ -14,7 +14,7 @@ import numpy as np
 
 from polycore.plan import ONE, Plan, starts, unroll
 
-SEGMENT = 8  # the most products that one thread sums in a phase
+SEGMENT = 16  # the most products that one thread sums in a phase
 WARP = 32
 
 
@@ -31,10 +31,11 @@ class Tables(NamedTuple):
 
 
 class Transpose(NamedTuple):
-    phases: Any  # (first segment, segments, first column, columns): those to load before it
+    phases: Any  # (first segment, segments); the first ones each follow the loading of a panel
     targets: Any  # by segment: where its sum goes
-    spans: Any  # by segment: its first entry * 16 + its length; entries lie a warp apart
-    entries: Any  # packed (source, other), to be multiplied
+    # Packed (source, other), to be multiplied, or 0. Each warp's worth of segments has SEGMENT
+    # rows of them, so that no load has to wait for another.
+    entries: Any
 
 
 def word_dtype(is_wide: bool) -> str:
@@ -67,52 +68,56 @@ def make_tables(plan: Plan, dtype: str, is_wide: bool) -> Tables:
 
 def transposed_size(plan: Plan, panel: int) -> int:
     """A bound on the quads of a group in the backward sweep, known before its tables are."""
-    # Only sums longer than a segment are cut up: at worst in two, at every level.
-    return 2 * plan.n_slots + panel + 2 * max(panel, plan.n_slots) * 4 // SEGMENT + 1
+    # A phase has about two products for each source, and a partial sum takes over half a segment
+    # of them. Placing one phase's partial sums beside the last one's can take three times that.
+    return 2 * plan.n_slots + panel + 3 * (6 * max(panel, plan.n_slots) // SEGMENT + 1)
 
 
 def make_transpose(plan: Plan, panel: int, is_wide: bool) -> tuple[Transpose, int]:
     """The phases, and the quads of a group: slots, their adjoints, the panel, partial sums."""
     adjoints, first_partial = plan.n_slots, 2 * plan.n_slots + panel
-    phases: list[tuple[int, int, int, int]] = []
-    parts: list[tuple[np.ndarray, np.ndarray, np.ndarray]] = []
-    size, n_segments, n_entries = first_partial, 0, 0
+    phases: list[tuple[int, int]] = []
+    targets, entries = [np.empty(0, np.uint32)], [np.empty(0, word_dtype(is_wide))]
+    size, n_segments = first_partial, 0
+    # Partial sums wait here, as (target, source, other), and join whichever phase comes next.
+    pending = np.empty((3, 0), np.int64)
 
-    def pull(left: np.ndarray, right: np.ndarray, source: int, load: tuple[int, int]) -> None:
-        nonlocal size, n_segments, n_entries
+    def add_phase(sums: np.ndarray) -> None:
+        nonlocal size, n_segments, pending
+        own_targets, own_entries, count, pending = _phase(sums, pending, first_partial, is_wide)
+        phases.append((n_segments, count))
+        targets.append(own_targets)
+        entries.append(own_entries)
+        n_segments, size = n_segments + len(own_targets), pending[1].max(initial=size - 1) + 1
+
+    def owed(left: np.ndarray, right: np.ndarray, source: int) -> np.ndarray:
         slot, other = np.concatenate([left, right]), np.concatenate([right, left])
         sources = source + np.tile(np.arange(len(left)), 2)
-        sums = np.stack([adjoints + slot, sources, other])[:, slot != ONE]
-        free = first_partial
-        while sums.size:
-            targets, spans, entries, sums = _phase(sums, free, is_wide)
-            phases.append((n_segments, len(targets), *load))
-            parts.append((targets, spans + 16 * n_entries, entries))
-            n_segments, n_entries = n_segments + len(targets), n_entries + len(entries)
-            free, load = free + sums.shape[1], (0, 0)
-        size = max(size, free)
+        return np.stack([adjoints + slot, sources, other])[:, slot != ONE]
 
     left, right = unroll(plan.outputs)
     for first in range(0, plan.n_terms, panel):
         span = slice(first, first + panel)
-        pull(left[span], right[span], 2 * plan.n_slots, (first, len(left[span])))
+        add_phase(owed(left[span], right[span], 2 * plan.n_slots))
     for runs, first in zip(plan.stages[::-1], _stage_bounds(plan)[-2::-1], strict=True):
-        pull(*unroll(runs), adjoints + first, (0, 0))
+        while (pending[0] >= adjoints + first).any():
+            add_phase(pending[:, :0])
+        add_phase(owed(*unroll(runs), adjoints + first))
+    while pending.size:
+        add_phase(pending[:, :0])
+    tables = np.array(phases, np.uint32).ravel(), np.concatenate(targets), np.concatenate(entries)
+    return Transpose(*tables), int(size)
 
-    dtypes = ("uint32", word_dtype(is_wide), word_dtype(is_wide))
-    columns = (
-        np.concatenate([np.empty(0, dtype), *(part[at].astype(dtype) for part in parts)])
-        for at, dtype in enumerate(dtypes)
-    )
-    return Transpose(np.array(phases, np.uint32).ravel(), *columns), size
 
+def _phase(
+    sums: np.ndarray, pending: np.ndarray, first_partial: int, is_wide: bool
+) -> tuple[np.ndarray, np.ndarray, int, np.ndarray]:
+    """Cuts the columns (target, source, other) of `sums` and `pending` into segments.
 
-def _phase(sums: np.ndarray, free: int, is_wide: bool) -> tuple[np.ndarray, ...]:
-    """Cuts the columns (target, source, other) of `sums` into segments.
-
-    A target with several segments gets partial sums, from `free` on. Returns the phase's targets,
-    spans and entries, and the sums that gather those partial ones.
+    Returns their targets and entries, padded to whole warps, their number, and the partial sums
+    that targets with several segments now wait for.
     """
+    sums = np.concatenate([sums, pending], axis=1)
     target, source, other = sums[:, np.argsort(sums[0], kind="stable")]
     places, owner, counts = np.unique(target, return_inverse=True, return_counts=True)
     cuts = -(-counts // SEGMENT)
@@ -121,16 +126,16 @@ def _phase(sums: np.ndarray, free: int, is_wide: bool) -> tuple[np.ndarray, ...]
     segment = starts(cuts)[owner] + turn
 
     targets, is_partial = np.repeat(places, cuts), np.repeat(cuts > 1, cuts)
-    partials = free + np.arange(is_partial.sum())
-    rest = np.stack([targets[is_partial], partials, np.full_like(partials, ONE)])
+    partials = first_partial + np.arange(is_partial.sum())
+    if np.isin(partials, pending[1]).any():
+        partials += pending[1].max() + 1 - first_partial
+    waiting = np.stack([targets[is_partial], partials, np.full_like(partials, ONE)])
     targets[is_partial] = partials
 
     # Longest first, so that the threads of a warp finish together.
-    lengths = np.bincount(segment)
-    order = np.argsort(-lengths, kind="stable")
-    warp_sizes = WARP * lengths[order][::WARP]
-    firsts = np.empty_like(order)
-    firsts[order] = (starts(warp_sizes)[:, None] + np.arange(WARP)).ravel()[: len(order)]
-    entries = np.zeros(warp_sizes.sum(), word_dtype(is_wide))
-    entries[firsts[segment] + WARP * position] = _pack(source, other, is_wide)
-    return targets[order], (16 * firsts + lengths)[order], entries, rest
+    order = np.argsort(-np.bincount(segment), kind="stable")
+    warp, lane = np.divmod(np.argsort(order)[segment], WARP)
+    entries = np.zeros((-(-len(order) // WARP), SEGMENT, WARP), word_dtype(is_wide))
+    entries[warp, position, lane] = _pack(source, other, is_wide)
+    padded = np.pad(targets[order], (0, -len(order) % WARP)).astype(np.uint32)
+    return padded, entries.ravel(), len(order), waiting

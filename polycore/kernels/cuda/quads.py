@@ -11,18 +11,26 @@ import numpy as np
 from polycore.kernels.cuda.toolkit import device_function
 
 Quad = Any
+u64 = np.uint64
+
+
+@device_function
+def _places(index: int) -> tuple[Any, ...]:
+    """Unsigned, or Numba would test each for counting from the end."""
+    at = u64(index) * u64(4)
+    return at, at + u64(1), at + u64(2), at + u64(3)
 
 
 @device_function
 def get(memory: Any, index: int) -> Quad:
-    at = 4 * np.int64(np.uint32(index))
-    return memory[at], memory[at + 1], memory[at + 2], memory[at + 3]
+    a, b, c, d = _places(index)
+    return memory[a], memory[b], memory[c], memory[d]
 
 
 @device_function
 def put(memory: Any, index: int, quad: Quad) -> None:
-    at = 4 * np.int64(np.uint32(index))
-    memory[at], memory[at + 1], memory[at + 2], memory[at + 3] = quad
+    a, b, c, d = _places(index)
+    memory[a], memory[b], memory[c], memory[d] = quad
 
 
 @device_function

@@ -1,17 +1,21 @@
-"""The CUDA kernels. Each is built for a precision and a kind of memory, never for a basis.
+"""The CUDA kernels.
 
-All take (tables, sizes, scaling, workspace, operands). Blocks stride over the tiles of rows.
+Each is given as a function that does one tile, and takes (tables, sizes, scaling, workspace,
+operands, first row). `over_tiles` makes a kernel of it.
 """
 
 from typing import Any
 
-from polycore.kernels.cuda.program import WARP
+from polycore.kernels.cuda.program import SEGMENT, WARP
 from polycore.kernels.cuda.quads import add, get, put, same, scale
 from polycore.kernels.cuda.tiles import (
     Build,
     Sizes,
     product,
-    rows_left,
+    Matrix,
+    column_of,
+    first_row,
+    has_row,
     split,
     tangent,
     tile_functions,
@@ -20,38 +24,84 @@ from polycore.kernels.cuda.tiles import (
 from polycore.kernels.cuda.toolkit import cuda, device_function
 
 MOST_OUTPUTS = 8  # of a fused evaluation
-LOADS_IN_FLIGHT = 4  # quads of the gradient that a thread asks for before it stores any
+LOADS_IN_FLIGHT = 5  # quads of the gradient that a thread asks for before it stores any
 
 
-@device_function
-def _tiles(sizes: Sizes) -> tuple[int, int, int]:
-    """The range of this block's first rows."""
-    return 4 * sizes.groups * cuda.blockIdx.x, sizes.rows, 4 * sizes.groups * cuda.gridDim.x
+def over_tiles(do_tile: Any, fixed: tuple[int, ...] | None) -> Any:
+    """The kernel whose blocks stride over the tiles.
+
+    For a large job, `fixed` has all sizes but the rows, and then the row steps of four matrices
+    whose rows are contiguous. As constants they remove most of the index arithmetic.
+    """
+    if fixed is None:
+
+        def kernel(tables: Any, sizes: Sizes, scaling: Any, workspace: Any, operands: Any) -> None:
+            tile = u32(cuda.blockIdx.x)
+            while first_row(sizes, tile) < sizes.rows:
+                do_tile(tables, sizes, scaling, workspace, operands, first_row(sizes, tile))
+                tile = u32(tile + cuda.gridDim.x)
+
+        return kernel
+
+    constants, steps = fixed[2:-4], fixed[-4:]
+
+    def specialized(tables: Any, given: Sizes, scaling: Any, workspace: Any, operands: Any) -> None:
+        pinned = (
+            Matrix(operands[0].data, steps[0], 1),
+            Matrix(operands[1].data, steps[1], 1),
+            Matrix(operands[2].data, steps[2], 1),
+            Matrix(operands[3].data, steps[3], 1),
+            operands[4],
+        )
+        whole, ragged = Sizes(*((given.rows, 1) + constants)), Sizes(*((given.rows, 0) + constants))
+        tile = u32(cuda.blockIdx.x)
+        while first_row(whole, tile) < whole.rows:
+            first = first_row(whole, tile)
+            if first + 4 * whole.stride <= whole.rows:
+                do_tile(tables, whole, scaling, workspace, pinned, first)
+            else:
+                do_tile(tables, ragged, scaling, workspace, pinned, first)
+            tile = u32(tile + cuda.gridDim.x)
+
+    return specialized
+
+
+def tabulate(build: Build) -> Any:
+    """The kernel that converts the scaling once, to save a large job doing it for every tile."""
+    statistics_of = tile_functions(build).statistics_of
+
+    def kernel(tables: Any, sizes: Sizes, scaling: Any, workspace: Any, operands: Any) -> None:
+        column, table = cuda.blockIdx.x * sizes.threads + cuda.threadIdx.x, scaling[2]
+        if column < sizes.terms:
+            table[column], table[sizes.terms + column] = statistics_of(scaling, sizes, column)
+
+    return kernel
 
 
 def _by_column(build: Build, prepare: Any, visit: Any) -> Any:
-    """A kernel whose threads each keep to a column, so that its table entries load once."""
+    """Threads each keep to a column, so that its table entries load once."""
     tile = tile_functions(build)
     memory_of, unpack, statistics_of = tile.memory_of, tile.unpack, tile.statistics_of
 
-    def kernel(tables: Any, sizes: Sizes, scaling: Any, workspace: Any, operands: Any) -> None:
+    @device_function
+    def do_tile(
+        tables: Any, sizes: Sizes, scaling: Any, workspace: Any, operands: Any, first: int
+    ) -> None:
         memory, origin = memory_of(workspace, sizes)
-        start = cuda.blockIdx.y * sizes.columns
-        columns = u32(min(sizes.columns, sizes.terms - start))
-        first, stop, step = _tiles(sizes)
-        while first < stop:
-            prepare(memory, origin, tables, sizes, first, operands)
-            item = u32(cuda.threadIdx.x)
-            while item < u32(sizes.period * columns):
-                group, offset = split(item, columns)
-                column = u32(start + offset)
+        prepare(memory, origin, tables, sizes, first, operands)
+        # Starting early puts each warp on whole sectors. Running sums need one owner instead.
+        lead = u32(first * sizes.terms & sizes.alignment - 1)
+        item = u32(cuda.blockIdx.y * sizes.span + cuda.threadIdx.x)
+        end = u32(min((cuda.blockIdx.y + 1) * sizes.span, sizes.period * sizes.terms + lead))
+        while item < end:
+            if item >= lead:
+                group, column = split(item - lead, sizes.terms)
                 pair = unpack(tables.outputs[column])
                 statistics = statistics_of(scaling, sizes, column)
                 visit(memory, origin, sizes, first, group, column, pair, statistics, operands)
-                item = u32(item + cuda.blockDim.x)
-            first += step
+            item = u32(item + sizes.threads)
 
-    return kernel
+    return do_tile
 
 
 def _slots_of_x(build: Build) -> Any:
@@ -140,14 +190,14 @@ def moments(build: Build) -> Any:
         statistics: Any,
         operands: Any,
     ) -> None:
-        state, step, one = operands[1], sizes.terms, memory[4 * origin]
+        state, step, one = operands[4], sizes.terms, memory[4 * origin]
         at = 4 * step * (cuda.blockIdx.x * sizes.period + group) + column
         count, mean = state[at], state[at + step]
         squares, size = state[at + 2 * step], state[at + 3 * step]
         while group < u32(sizes.groups):
             value = term(memory, origin + group * sizes.pitch, pair, statistics, one)
             for k in range(4):
-                if group + k * sizes.groups < rows_left(sizes, first):
+                if has_row(sizes, first, group, k):
                     count, deviation = count + 1, value[k] - mean
                     mean += deviation / count
                     squares += deviation * (value[k] - mean)
@@ -184,7 +234,7 @@ def weight_gradient(build: Build) -> Any:
         statistics: Any,
         operands: Any,
     ) -> None:
-        sums, one = operands[2], memory[4 * origin]
+        sums, one = operands[4], memory[4 * origin]
         at = sizes.count * sizes.terms * (cuda.blockIdx.x * sizes.period + group) + column
         totals = cuda.local.array(MOST_OUTPUTS, real)
         for output in range(MOST_OUTPUTS):
@@ -196,7 +246,7 @@ def weight_gradient(build: Build) -> Any:
                 if output < sizes.count:
                     owed = get(memory, base + sizes.slots + output)
                     for k in range(4):
-                        if u32(group + k * sizes.groups) < rows_left(sizes, first):
+                        if has_row(sizes, first, group, k):
                             totals[output] += value[k] * owed[k]
             group = u32(group + sizes.period)
         for output in range(MOST_OUTPUTS):
@@ -210,7 +260,7 @@ def _output_holder(read: Any) -> Any:
     @device_function
     def hold(memory: Any, at: int, sizes: Sizes, first: int, g: Any) -> None:
         """Copies the tile's rows of the few columns of g to each group's memory."""
-        for item in range(cuda.threadIdx.x, sizes.groups * sizes.count, cuda.blockDim.x):
+        for item in range(cuda.threadIdx.x, sizes.groups * sizes.count, sizes.threads):
             group, output = split(item, sizes.count)
             put(memory, at + group * sizes.pitch + output, read(g, sizes, first, group, output))
         cuda.syncthreads()
@@ -228,67 +278,68 @@ def evaluate(build: Build, outputs: int) -> Any:
     unpack, statistics_of, term = tile.unpack, tile.statistics_of, tile.term
     write, n_totals = tile.write, 4 * outputs
 
-    def kernel(tables: Any, sizes: Sizes, scaling: Any, workspace: Any, operands: Any) -> None:
-        x, weights, out = operands
+    @device_function
+    def do_tile(
+        tables: Any, sizes: Sizes, scaling: Any, workspace: Any, operands: Any, first: int
+    ) -> None:
+        x, weights, out = operands[0], operands[1], operands[2]
         memory, origin = memory_of(workspace, sizes)
         part, group = split(cuda.threadIdx.x, sizes.groups)
         base, is_used = u32(origin + group * sizes.pitch), part < sizes.period
         partials = u32(base + sizes.slots + part * outputs)
         totals = cuda.local.array(n_totals, real)
-        first, stop, step = _tiles(sizes)
-        while first < stop:
-            fill_slots(memory, origin, tables, sizes, first, x, None)
-            for lowest in range(0, sizes.count, outputs):
+        fill_slots(memory, origin, tables, sizes, first, x, None)
+        for lowest in range(0, sizes.count, outputs):
+            for output in range(outputs):
+                put(totals, output, same(real(0)))
+            column, one = part, memory[4 * origin]
+            while is_used and column < u32(sizes.terms):
+                pair = unpack(tables.outputs[column])
+                value = term(memory, base, pair, statistics_of(scaling, sizes, column), one)
                 for output in range(outputs):
-                    put(totals, output, same(real(0)))
-                column, one = part, memory[4 * origin]
-                while is_used and column < u32(sizes.terms):
-                    pair = unpack(tables.outputs[column])
-                    value = term(memory, base, pair, statistics_of(scaling, sizes, column), one)
+                    row = min(lowest + output, sizes.count - 1)
+                    weight = real(
+                        weights.data[row * weights.row_step + column * weights.column_step]
+                    )
+                    put(totals, output, add(get(totals, output), scale(value, weight)))
+                column = u32(column + sizes.period)
+            left = sizes.period
+            while left > 1:
+                kept = (left + 1) // 2
+                if kept <= part < left:
                     for output in range(outputs):
-                        row = min(lowest + output, sizes.count - 1)
-                        weight = real(
-                            weights.data[row * weights.row_step + column * weights.column_step]
-                        )
-                        put(totals, output, add(get(totals, output), scale(value, weight)))
-                    column = u32(column + sizes.period)
-                left = sizes.period
-                while left > 1:
-                    kept = (left + 1) // 2
-                    if kept <= part < left:
-                        for output in range(outputs):
-                            put(memory, partials + output, get(totals, output))
-                    cuda.syncthreads()
-                    if part + kept < left:
-                        for output in range(outputs):
-                            other = get(memory, partials + kept * outputs + output)
-                            put(totals, output, add(get(totals, output), other))
-                    left = kept
-                for output in range(outputs):
-                    if part == 0 and lowest + output < sizes.count:
-                        write(out, sizes, first, group, lowest + output, get(totals, output))
+                        put(memory, partials + output, get(totals, output))
                 cuda.syncthreads()
-            first += step
+                if part + kept < left:
+                    for output in range(outputs):
+                        other = get(memory, partials + kept * outputs + output)
+                        put(totals, output, add(get(totals, output), other))
+                left = kept
+            for output in range(outputs):
+                if part == 0 and lowest + output < sizes.count:
+                    write(out, sizes, first, group, lowest + output, get(totals, output))
+            cuda.syncthreads()
 
-    return kernel
+    return do_tile
 
 
 def vjp(build: Build, is_evaluation: bool) -> Any:
-    """The phases of `polycore.kernels.cuda.program`. Operands: transpose, x, g, weights, out.
+    """The phases of `polycore.kernels.cuda.program`. Operands: x, g, weights, out, transpose.
 
     If `is_evaluation`, the gradient of the terms is g @ weights; otherwise it is g.
     """
     tile = tile_functions(build)
-    real, memory_of, fill_slots, read = tile.real, tile.memory_of, tile.fill_slots, tile.read
+    real, memory_of, read = tile.real, tile.memory_of, tile.read
+    fill_factors, fill_helpers = tile.fill_factors, tile.fill_helpers
     unpack, statistics_of, input_gradient = tile.unpack, tile.statistics_of, tile.input_gradient
     write, hold_outputs = tile.write, _output_holder(read)
-    n_loaded = 4 * LOADS_IN_FLIGHT
+    word, n_loaded = tile.word, 5 * LOADS_IN_FLIGHT
 
     @device_function
     def gradient(
         memory: Any, origin: int, sizes: Sizes, first: int, group: int, column: int, operands: Any
     ) -> Any:
-        g, weights = operands[2], operands[3]
+        g, weights = operands[1], operands[2]
         if not is_evaluation:
             return read(g, sizes, first, group, column)
         total, held = same(real(0)), origin + (group + 1) * sizes.pitch - sizes.count
@@ -299,82 +350,78 @@ def vjp(build: Build, is_evaluation: bool) -> Any:
 
     @device_function
     def load_panel(
-        memory: Any,
-        origin: int,
-        sizes: Sizes,
-        scaling: Any,
-        first: int,
-        start: int,
-        columns: int,
-        operands: Any,
+        memory: Any, origin: int, sizes: Sizes, scaling: Any, first: int, start: int, operands: Any
     ) -> None:
         loaded = cuda.local.array(n_loaded, real)
-        item, items = u32(cuda.threadIdx.x), u32(sizes.groups * columns)
+        item, items = u32(cuda.threadIdx.x), u32(sizes.groups * sizes.panel)
         while item < items:
             for load in range(LOADS_IN_FLIGHT):
-                group, offset = split(
-                    min(u32(item + load * cuda.blockDim.x), u32(items - 1)), columns
-                )
-                column = u32(start + offset)
-                put(loaded, load, gradient(memory, origin, sizes, first, group, column, operands))
+                group, offset = split(item + load * sizes.threads, sizes.panel)
+                column, owed, factor = u32(start + offset), same(real(0)), real(0)
+                if group < sizes.groups and column < sizes.terms:
+                    owed = gradient(memory, origin, sizes, first, group, column, operands)
+                    factor = statistics_of(scaling, sizes, column)[1]
+                put(loaded, load, owed)
+                loaded[4 * LOADS_IN_FLIGHT + load] = factor
             for load in range(LOADS_IN_FLIGHT):
-                own = u32(item + load * cuda.blockDim.x)
-                group, offset = split(min(own, u32(items - 1)), columns)
-                if own < items:
-                    owed = scale(
-                        get(loaded, load), statistics_of(scaling, sizes, u32(start + offset))[1]
-                    )
+                group, offset = split(item + load * sizes.threads, sizes.panel)
+                if group < sizes.groups:
+                    owed = scale(get(loaded, load), loaded[4 * LOADS_IN_FLIGHT + load])
                     put(memory, origin + group * sizes.pitch + 2 * sizes.slots + offset, owed)
-            item = u32(item + LOADS_IN_FLIGHT * cuda.blockDim.x)
-        cuda.syncthreads()
+            item = u32(item + LOADS_IN_FLIGHT * sizes.threads)
 
     @device_function
     def sum_segments(
         memory: Any, origin: int, sizes: Sizes, transpose: Any, start: int, count: int
     ) -> None:
         segment, group = split(cuda.threadIdx.x, sizes.groups)
-        base, teams = u32(origin + group * sizes.pitch), split(cuda.blockDim.x, sizes.groups)[0]
+        base, teams = u32(origin + group * sizes.pitch), split(sizes.threads, sizes.groups)[0]
+        entries = cuda.local.array(SEGMENT, word)
         if segment >= teams:
             segment = count
         while segment < count:
-            target, span = transpose.targets[start + segment], transpose.spans[start + segment]
-            entry, total = u32(span >> u32(4)), same(real(0))
+            warp, lane = split(start + segment, WARP)
+            for position in range(SEGMENT):
+                entries[position] = transpose.entries[(warp * SEGMENT + position) * WARP + lane]
+            target, total = transpose.targets[start + segment], same(real(0))
             if target < u32(2 * sizes.slots):  # an adjoint; a partial sum starts afresh
                 total = get(memory, base + target)
-            for position in range(u32(span & u32(15))):
-                source, other = unpack(transpose.entries[entry + WARP * position])
+            for position in range(SEGMENT):
+                if entries[position] == 0:
+                    break
+                source, other = unpack(entries[position])
                 total = add(total, product(memory, base, source, other))
             put(memory, base + target, total)
             segment = u32(segment + teams)
         cuda.syncthreads()
 
-    def kernel(tables: Any, sizes: Sizes, scaling: Any, workspace: Any, operands: Any) -> None:
-        transpose, x, g, _, out = operands
+    @device_function
+    def do_tile(
+        tables: Any, sizes: Sizes, scaling: Any, workspace: Any, operands: Any, first: int
+    ) -> None:
+        x, g, _, out, transpose = operands
         memory, origin = memory_of(workspace, sizes)
-        first, stop, step = _tiles(sizes)
-        while first < stop:
-            fill_slots(memory, origin, tables, sizes, first, x, None)
-            item = u32(cuda.threadIdx.x)
-            while item < u32(sizes.groups * sizes.slots):
-                group, slot = split(item, sizes.slots)
-                put(memory, origin + group * sizes.pitch + sizes.slots + slot, same(real(0)))
-                item = u32(item + cuda.blockDim.x)
-            if is_evaluation:
-                hold_outputs(memory, origin + sizes.pitch - sizes.count, sizes, first, g)
-            for phase in range(sizes.phases):
-                start, columns = transpose.phases[4 * phase + 2], transpose.phases[4 * phase + 3]
-                if columns > 0:
-                    load_panel(memory, origin, sizes, scaling, first, start, columns, operands)
-                start, count = transpose.phases[4 * phase], transpose.phases[4 * phase + 1]
-                sum_segments(memory, origin, sizes, transpose, start, count)
-            item = u32(cuda.threadIdx.x)
-            while item < u32(sizes.groups * sizes.inputs):
-                group, index = split(item, sizes.inputs)
-                value = input_gradient(
-                    memory, tables, sizes, u32(origin + group * sizes.pitch), index
-                )
-                write(out, sizes, first, group, tables.inputs[index], value)
-                item = u32(item + cuda.blockDim.x)
-            first += step
+        fill_factors(memory, origin, tables, sizes, first, x, None)
+        item = u32(cuda.threadIdx.x)
+        while item < u32(sizes.groups * sizes.slots):
+            group, slot = split(item, sizes.slots)
+            put(memory, origin + group * sizes.pitch + sizes.slots + slot, same(real(0)))
+            item = u32(item + sizes.threads)
+        if is_evaluation:
+            hold_outputs(memory, origin + sizes.pitch - sizes.count, sizes, first, g)
+        load_panel(memory, origin, sizes, scaling, first, 0, operands)
+        fill_helpers(memory, origin, tables, sizes, None)
+        for phase in range(sizes.phases):
+            start, count = transpose.phases[2 * phase], transpose.phases[2 * phase + 1]
+            if 0 < phase * sizes.panel < sizes.terms:
+                load_panel(memory, origin, sizes, scaling, first, phase * sizes.panel, operands)
+                cuda.syncthreads()
+            sum_segments(memory, origin, sizes, transpose, start, count)
+        item = u32(cuda.threadIdx.x)
+        while item < u32(sizes.groups * sizes.inputs):
+            group, index = split(item, sizes.inputs)
+            value = input_gradient(memory, tables, sizes, u32(origin + group * sizes.pitch), index)
+            write(out, sizes, first, group, column_of(tables, sizes, index), value)
+            item = u32(item + sizes.threads)
 
-    return kernel
+    return do_tile

@@ -1,7 +1,9 @@
 """Device functions that every CUDA kernel shares: a tile's rows, its slots and its terms.
 
-Row k of group g is row `first + g + k * groups`, so for each k neighbouring threads touch
-neighbouring memory. Indices inside a tile are 32-bit; offsets into arrays are 64-bit.
+Row k of group g is row `first + g + k * stride`. So for each k neighbouring threads touch
+neighbouring memory, and the four rows start alike within a sector of memory: writing part of a
+sector costs several times as much as a whole one. Indices inside a tile are 32-bit; offsets into
+arrays are 64-bit.
 """
 
 from functools import cache
@@ -43,19 +45,28 @@ class Matrix(NamedTuple):
 
 
 class Sizes(NamedTuple):
-    rows: Any
-    terms: Any
-    inputs: Any
-    slots: Any
-    stages: Any
-    is_mapped: Any
-    is_scaled: Any
-    groups: Any  # in a tile
-    pitch: Any  # quads of memory for a group
-    period: Any  # a thread that keeps to one column takes every period-th group
-    columns: Any  # for one block; in the backward sweep, in the panel
-    count: Any  # outputs of an evaluation
-    phases: Any
+    rows: Any = 0
+    is_whole: Any = 0  # no tile is ragged
+    threads: Any = 0  # in a block
+    terms: Any = 0
+    inputs: Any = 0
+    factors: Any = 0  # their number if all inputs reach the same degree, else 0
+    slots: Any = 0
+    stages: Any = 0
+    is_gathered: Any = 0  # some inputs are unused
+    is_power: Any = 0
+    is_mapped: Any = 0
+    is_scaled: Any = 0
+    is_tabulated: Any = 0  # the scaling has been converted to a row of means and one of 1 / std
+    groups: Any = 0  # in a tile
+    stride: Any = 0  # a multiple of groups; so many tiles interleave
+    pitch: Any = 0  # quads of memory for a group
+    period: Any = 0  # a thread that keeps to one column takes every period-th group
+    span: Any = 0  # of the period * terms places in a period, one block takes this many
+    alignment: Any = 0  # of the places that a block starts at
+    panel: Any = 0  # columns of the gradient that the backward sweep holds at once
+    count: Any = 0  # outputs of an evaluation
+    phases: Any = 0
 
 
 @device_function
@@ -65,9 +76,28 @@ def split(index: int, size: int) -> tuple[int, int]:
 
 
 @device_function
-def rows_left(sizes: Sizes, first: int) -> int:
-    """The rows of the tile that starts at row `first`."""
-    return u32(min(sizes.rows - first, 4 * sizes.groups))
+def has_row(sizes: Sizes, first: int, group: int, k: int) -> bool:
+    return sizes.is_whole or first + group + k * sizes.stride < sizes.rows
+
+
+@device_function
+def first_row(sizes: Sizes, tile: int) -> int:
+    """It rises with `tile`."""
+    band, place = split(tile, split(sizes.stride, sizes.groups)[0])
+    return 4 * sizes.stride * band + sizes.groups * place
+
+
+@device_function
+def column_of(tables: Any, sizes: Sizes, index: int) -> int:
+    return tables.inputs[index] if sizes.is_gathered else u32(index)
+
+
+@device_function
+def following(tables: Any, sizes: Sizes, slot: int) -> int:
+    """The slot of the same input's next degree, or 0."""
+    if sizes.factors == 0:
+        return u32(tables.following[slot])
+    return u32(slot + sizes.inputs) if u32(slot + sizes.inputs) <= sizes.factors else u32(0)
 
 
 @cache
@@ -91,14 +121,20 @@ def tile_functions(build: Build) -> SimpleNamespace:
 
     @device_function
     def read(matrix: Matrix, sizes: Sizes, first: int, group: int, column: int) -> Quad:
-        """Rows past the end repeat the last one, so that no load waits for a branch."""
-        data, step, last = matrix.data, matrix.row_step, u32(rows_left(sizes, first) - 1)
-        at = first * step + column * matrix.column_step
+        """A streaming load, which leaves the tables in the cache."""
+        data, step = matrix.data, sizes.stride * matrix.row_step
+        at = (first + group) * matrix.row_step + column * matrix.column_step
         return (
-            real(decode(data[at + step * min(u32(group), last)])),
-            real(decode(data[at + step * min(u32(group + sizes.groups), last)])),
-            real(decode(data[at + step * min(u32(group + 2 * sizes.groups), last)])),
-            real(decode(data[at + step * min(u32(group + 3 * sizes.groups), last)])),
+            real(decode(cuda.ldcs(data, at))) if has_row(sizes, first, group, 0) else real(0),
+            real(decode(cuda.ldcs(data, at + step)))
+            if has_row(sizes, first, group, 1)
+            else real(0),
+            real(decode(cuda.ldcs(data, at + 2 * step)))
+            if has_row(sizes, first, group, 2)
+            else real(0),
+            real(decode(cuda.ldcs(data, at + 3 * step)))
+            if has_row(sizes, first, group, 3)
+            else real(0),
         )
 
     @device_function
@@ -107,28 +143,29 @@ def tile_functions(build: Build) -> SimpleNamespace:
     ) -> None:
         at = (first + group) * matrix.row_step + column * matrix.column_step
         for k in range(4):
-            if u32(group + k * sizes.groups) < rows_left(sizes, first):
-                matrix.data[at + k * sizes.groups * matrix.row_step] = encode(quad[k])
+            if has_row(sizes, first, group, k):
+                matrix.data[at + k * sizes.stride * matrix.row_step] = encode(quad[k])
 
     @device_function
     def gain_of(tables: Any, sizes: Sizes, index: int) -> Any:
         return tables.mapping[3 * index + 2] if sizes.is_mapped else real(1)
 
     @device_function
-    def recur(tables: Any, degree: int, product: Quad, before: Quad) -> Quad:
+    def recur(tables: Any, sizes: Sizes, degree: int, product: Quad, before: Quad) -> Quad:
         """The family's next polynomial from t * f[e-1] and f[e-2], or likewise its tangent."""
-        growth, decay = tables.recurrence[2 * degree], tables.recurrence[2 * degree + 1]
-        if decay == 0:  # plain powers, where 0 * infinity must not appear
+        if sizes.is_power:  # where 0 * infinity must not appear
             return product
+        growth, decay = tables.recurrence[2 * degree], tables.recurrence[2 * degree + 1]
         return add(scale(product, growth), scale(before, -decay))
 
     @device_function
-    def fill_slots(
+    def fill_factors(
         memory: Any, origin: int, tables: Any, sizes: Sizes, first: int, x: Matrix, v: Any
     ) -> None:
-        """Fills the slots, and behind them their tangents unless `v` is None."""
+        """Fills the first slots, and behind them their tangents unless `v` is None."""
         cuda.syncthreads()
-        for group in range(cuda.threadIdx.x, sizes.groups, cuda.blockDim.x):
+        group = u32(cuda.threadIdx.x)
+        if group < sizes.groups:
             put(memory, origin + group * sizes.pitch, same(real(1)))
             if v is not None:
                 put(memory, origin + group * sizes.pitch + sizes.slots, same(real(0)))
@@ -136,32 +173,35 @@ def tile_functions(build: Build) -> SimpleNamespace:
         while item < u32(sizes.groups * sizes.inputs):
             group, index = split(item, sizes.inputs)
             base, slot, degree = u32(origin + group * sizes.pitch), u32(1 + index), 1
-            t = read(x, sizes, first, group, tables.inputs[index])
+            t = read(x, sizes, first, group, column_of(tables, sizes, index))
             if sizes.is_mapped:
                 t = shift(shift(t, tables.mapping[3 * index]), tables.mapping[3 * index + 1])
                 t = scale(t, gain_of(tables, sizes, index))
             dt = same(real(0))
             if v is not None:
-                dt = read(v, sizes, first, group, tables.inputs[index])
+                dt = read(v, sizes, first, group, column_of(tables, sizes, index))
                 dt = scale(dt, gain_of(tables, sizes, index))
             last, before, d_last, d_before = t, same(real(1)), dt, same(real(0))
             while True:
                 put(memory, base + slot, last)
                 if v is not None:
                     put(memory, base + sizes.slots + slot, d_last)
-                slot, degree = tables.following[slot], degree + 1
+                slot, degree = following(tables, sizes, slot), degree + 1
                 if slot == 0:
                     break
                 rise = product_rule(t, dt, last, d_last)
-                d_before, d_last = d_last, recur(tables, degree, rise, d_before)
-                before, last = last, recur(tables, degree, multiply(t, last), before)
-            item = u32(item + cuda.blockDim.x)
+                d_before, d_last = d_last, recur(tables, sizes, degree, rise, d_before)
+                before, last = last, recur(tables, sizes, degree, multiply(t, last), before)
+            item = u32(item + sizes.threads)
+
+    @device_function
+    def fill_helpers(memory: Any, origin: int, tables: Any, sizes: Sizes, v: Any) -> None:
         cuda.syncthreads()
         for stage in range(sizes.stages):
             start = tables.stages[stage]
             count, item = u32(tables.stages[stage + 1] - start), u32(cuda.threadIdx.x)
             while item < u32(sizes.groups * count):
-                group, index = split(item, count)
+                index, group = split(item, sizes.groups)
                 base, slot = u32(origin + group * sizes.pitch), u32(start + index)
                 left, right = unpack(tables.helpers[slot])
                 put(memory, base + slot, product(memory, base, left, right))
@@ -169,8 +209,15 @@ def tile_functions(build: Build) -> SimpleNamespace:
                     put(
                         memory, base + sizes.slots + slot, tangent(memory, sizes, base, left, right)
                     )
-                item = u32(item + cuda.blockDim.x)
+                item = u32(item + sizes.threads)
             cuda.syncthreads()
+
+    @device_function
+    def fill_slots(
+        memory: Any, origin: int, tables: Any, sizes: Sizes, first: int, x: Matrix, v: Any
+    ) -> None:
+        fill_factors(memory, origin, tables, sizes, first, x, v)
+        fill_helpers(memory, origin, tables, sizes, v)
 
     @device_function
     def input_gradient(memory: Any, tables: Any, sizes: Sizes, base: int, index: int) -> Quad:
@@ -178,16 +225,18 @@ def tile_functions(build: Build) -> SimpleNamespace:
         slot, degree = u32(1 + index), 1
         t, total = get(memory, base + slot), get(memory, base + sizes.slots + slot)
         slope, slope_before = same(real(1)), same(real(0))
-        while tables.following[slot] != 0:
+        while following(tables, sizes, slot) != 0:
             rise = add(get(memory, base + slot), multiply(slope, t))
-            slot, degree = tables.following[slot], degree + 1
-            slope_before, slope = slope, recur(tables, degree, rise, slope_before)
+            slot, degree = following(tables, sizes, slot), degree + 1
+            slope_before, slope = slope, recur(tables, sizes, degree, rise, slope_before)
             total = add(total, weigh(get(memory, base + sizes.slots + slot), slope))
         return scale(total, gain_of(tables, sizes, index))
 
     @device_function
     def statistics_of(scaling: Any, sizes: Sizes, column: int) -> tuple[Any, Any]:
         """A column's mean and 1 / std."""
+        if sizes.is_tabulated:
+            return scaling[2][column], scaling[2][sizes.terms + column]
         if sizes.is_scaled:
             return real(scaling[0][column]), real(1) / real(scaling[1][column])
         return real(0), real(1)
@@ -201,10 +250,13 @@ def tile_functions(build: Build) -> SimpleNamespace:
 
     return SimpleNamespace(
         real=real,
+        word=word,
         memory_of=memory_of,
         unpack=unpack,
         read=read,
         write=write,
+        fill_factors=fill_factors,
+        fill_helpers=fill_helpers,
         fill_slots=fill_slots,
         input_gradient=input_gradient,
         statistics_of=statistics_of,

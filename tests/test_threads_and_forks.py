@@ -1,0 +1,119 @@
+"""Being a good guest, in real threads and processes."""
+
+import pytest
+
+from tests.processes import run_python
+
+WORK = """
+import numpy as np, polycore
+basis, x = polycore.Basis(4, 3), np.random.default_rng(0).random((200_000, 4))
+def work(_=None):
+    return basis.expand(x).sum(), polycore.Standardizer(basis).update(x).stds.tobytes()
+"""
+
+
+@pytest.mark.parametrize("layer", ["omp", "workqueue"])
+def test_python_threads_get_the_same_bits(layer):
+    run_python(
+        WORK
+        + f"""
+import numba
+from concurrent.futures import ThreadPoolExecutor
+with ThreadPoolExecutor(4) as pool:
+    assert len(set(pool.map(work, range(24)))) == 1
+assert numba.threading_layer() == "{layer}"
+""",
+        NUMBA_THREADING_LAYER=layer,
+        NUMBA_NUM_THREADS="3",
+    )
+
+
+def test_forked_children_after_a_parallel_kernel():
+    run_python(
+        WORK
+        + """
+import multiprocessing
+expected = work()[0]
+with multiprocessing.get_context("fork").Pool(2) as pool:
+    assert [total for total, _ in pool.map_async(work, range(4)).get(100)] == [expected] * 4
+"""
+    )
+
+
+@pytest.mark.parametrize("parent_imports_polycore", [True, False])
+def test_data_loader_workers_after_torch_used_openmp(parent_imports_polycore):
+    run_python(
+        f"""
+        import torch
+        def collate(_):
+            import polycore
+            from polycore.adapters.torch import PolynomialExpansion
+            x = torch.full((200_000, 4), 2.0)
+            return PolynomialExpansion(4, 3)(x), polycore.expand(x.numpy(), 3)[-1, -1]
+        torch.ones(10**7).sin().sum()
+        if {parent_imports_polycore}:
+            collate(None)
+        loader = torch.utils.data.DataLoader(
+            range(2), collate_fn=collate, num_workers=1, timeout=100, multiprocessing_context="fork"
+        )
+        assert [(terms[-1, -1], last) for terms, last in loader] == [(8, 8)] * 2
+        """
+    )
+
+
+def test_no_other_library_is_disturbed():
+    run_python(
+        """
+        import multiprocessing, random, warnings
+        import numba, numpy as np, torch
+        torch.set_num_threads(1)
+        def state():
+            return torch.get_num_threads(), warnings.filters[:], random.getstate(), str(np.random.get_state())
+        before = state()
+        """.replace("\n        ", "\n")
+        + WORK
+        + """
+work()
+assert state() == before
+multiprocessing.set_start_method("spawn")
+"""
+    )
+
+
+def test_import_loads_no_framework():
+    run_python(
+        WORK
+        + """
+import sys
+work()
+assert not {"torch", "tensorflow", "keras", "sklearn", "dask", "cuda", "numba.cuda"} & set(sys.modules)
+"""
+    )
+
+
+def test_a_later_process_and_a_new_degree_compile_nothing(tmp_path):
+    code = """
+        import numpy as np, polycore
+        from numba.core import event
+        def compiles(degrees):
+            with event.install_recorder("numba:compile") as recorder:
+                for degree in degrees:
+                    polycore.expand(np.ones((50, 4)), degree)
+            return bool(recorder.buffer)
+        print(compiles([2]), compiles(range(1, 26)))
+    """
+    printed = [run_python(code, NUMBA_CACHE_DIR=str(tmp_path)) for _ in range(2)]
+    assert printed == ["True False\n", "False False\n"]
+
+
+def test_no_writable_cache_folder():
+    run_python(
+        """
+        from numba.core import caching
+        def refuse(self):
+            raise PermissionError
+        caching._CacheLocator.ensure_cache_path = refuse
+        import polycore
+        assert polycore.expand([2, 3], 2).tolist() == [2, 3, 4, 6, 9]
+        """
+    )

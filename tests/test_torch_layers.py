@@ -1,0 +1,178 @@
+"""The torch layers as modules: state, casts, networks and nnbma's files."""
+
+import nnbma
+import pytest
+import torch
+from torch import nn
+from torch.testing import assert_close
+
+from polycore.adapters.torch import (
+    FullyConnected,
+    PolynomialExpansion,
+    PolynomialLinear,
+    PolynomialNetwork,
+)
+from tests import oracle
+from tests.strategies import sample
+
+
+@pytest.fixture
+def x():
+    torch.manual_seed(0)
+    return torch.from_numpy(sample((40, 3))).float()
+
+
+def test_sizes_and_no_parameters():
+    layer = PolynomialExpansion(3, 2)
+    assert PolynomialExpansion.expanded_features(2, 3) == layer.n_expanded_features == 9
+    assert not list(layer.parameters())
+    assert layer(torch.tensor([2, 3, 5])).dtype == torch.float32
+
+
+def test_updates_go_on_after_a_state_dict_round_trip(x):
+    first, second, whole = (PolynomialExpansion(3, 2) for _ in range(3))
+    first.update_standardization(x[:1].numpy())
+    second.load_state_dict(first.state_dict())
+    second.update_standardization(x[1:].reshape(3, 13, 3).requires_grad_())
+    whole.update_standardization(x)
+    assert_close(second.state_dict(), whole.state_dict())
+    assert second.count == 40
+
+
+@pytest.mark.parametrize(
+    "cast", [nn.Module.half, nn.Module.float, lambda m: m.type(torch.bfloat16)]
+)
+def test_casts_leave_the_statistics_alone(cast, x):
+    layer = PolynomialLinear(3, 2, 2)
+    layer.update_standardization(x + 1000)
+    before = {name: buffer.clone() for name, buffer in layer.named_buffers()}
+    assert_close(dict(cast(layer).named_buffers()), before, rtol=0, atol=0)
+    assert layer(x.to(layer.weight.dtype)).dtype == layer.weight.dtype
+
+
+def test_statistics_written_by_hand_are_used(x):
+    layer = PolynomialExpansion(3, 2)
+    raw = layer(x)
+    layer.means.data += 1
+    assert_close(layer(x), raw - 1)
+    layer.stds = torch.full((9,), 2.0)
+    assert_close(layer(x), (raw - 1) / 2)
+    layer.stds = torch.ones(4, dtype=torch.float64)
+    with pytest.raises(ValueError, match=r"stds has shape \(4,\)"):
+        layer(x)
+
+
+def test_an_update_does_not_reach_a_pending_backward_pass(x):
+    layer = PolynomialExpansion(3, 2)
+    out = layer(x.requires_grad_())
+    layer.update_standardization(x)
+    out.sum().backward()
+    oracle.assert_close(x.grad, oracle.jacobian(x.detach(), degree=2).sum(axis=1), "f")
+
+
+def test_updating_in_inference_mode_does_not_stop_training(x):
+    layer = PolynomialExpansion(3, 2)
+    with torch.inference_mode():
+        layer.update_standardization(x)
+    assert torch.autograd.gradgradcheck(layer, x[:2].double().requires_grad_())
+
+
+def test_the_input_stays_resizable(x):
+    x = x.clone()
+    PolynomialExpansion(3, 2)(x)
+    assert x.resize_(1000).shape == (1000,)
+
+
+def test_shared_memory():
+    assert PolynomialExpansion(3, 2).share_memory().means.is_shared()
+
+
+@pytest.mark.parametrize("has_mask", [True, False])
+def test_nnbma_layer_loads_and_updates_go_on(x, has_mask):
+    theirs, ours, whole = (
+        nnbma.layers.PolynomialExpansion(3, 3),
+        *(PolynomialExpansion(3, 3) for _ in "ab"),
+    )
+    theirs.update_standardization(x[:20])
+    ours.load_state_dict({k: v for k, v in theirs.state_dict().items() if has_mask or k != "_mask"})
+    assert_close(ours(x), theirs(x))
+    ours.update_standardization(x[20:])
+    whole.update_standardization(x)
+    assert_close(ours(x), whole(x))
+
+
+@pytest.mark.parametrize("batch_norm", [False, True])
+def test_nnbma_network_loads(x, batch_norm):
+    theirs, ours = (
+        network(3, 2, connected([9, 8, 8, 2], nn.ELU(), batch_norm))
+        for network, connected in [
+            (nnbma.networks.PolynomialNetwork, nnbma.networks.FullyConnected),
+            (PolynomialNetwork, FullyConnected),
+        ]
+    )
+    theirs.update_standardization(x)
+    theirs(x)  # moves batch norm's statistics
+    ours.load_state_dict(theirs.state_dict())
+    theirs.eval()
+    assert_close(ours.eval()(x), theirs(x))
+    assert_close(ours(x[0]), theirs(x[0]))
+    assert_close(ours(x.reshape(4, 10, 3)), ours(x).reshape(4, 10, 2))
+
+
+def test_network_forwards_updates_and_trains(x):
+    network = PolynomialNetwork(3, 2, nn.Linear(9, 1))
+    network.update_standardization(x + 5)
+    network.update_standardization(x, reset=True)
+    assert network.poly.count == 40
+    optimizer = torch.optim.SGD(network.parameters(), 0.2)
+    for _ in range(400):
+        optimizer.zero_grad()
+        error = (network(x)[:, 0] - x[:, 0] * x[:, 1]).square().mean()
+        error.backward()
+        optimizer.step()
+    assert error < 1e-8
+    compiled = torch.compile(network, fullgraph=True, backend="aot_eager")
+    assert_close(compiled(x), network(x))
+
+
+def test_errors_name_the_cause(x):
+    for subnetwork in (
+        nn.Linear(8, 1),
+        FullyConnected([8, 1], nn.ELU()),
+        nn.Sequential(nn.Linear(8, 1)),
+    ):
+        with pytest.raises(ValueError, match="9 features, but the subnetwork takes 8"):
+            PolynomialNetwork(3, 2, subnetwork)
+    with pytest.raises(RuntimeError, match="gives the subnetwork 9 features"):
+        PolynomialNetwork(3, 2, nn.Sequential(nn.Tanh(), nn.Linear(8, 1)))(x)
+    with pytest.raises(TypeError, match=r"expected a torch\.Tensor"):
+        PolynomialExpansion(3, 2)(x.numpy())
+    with pytest.raises(TypeError, match="dense"):
+        PolynomialExpansion(3, 2)(x.to_sparse())
+    with pytest.raises(TypeError, match=r"float64, expected the weight's, torch\.float32"):
+        PolynomialLinear(3, 1, 2)(x.double())
+    with pytest.raises(TypeError, match=r"nn\.ELU\(\)"):
+        FullyConnected([3, 1], nn.ELU)
+    with pytest.raises(MemoryError, match="PiB"):
+        PolynomialExpansion(100, 3)(torch.ones(100).expand(10**10, 100))
+
+
+@pytest.mark.parametrize("outputs", [1, 8, 40])
+def test_polynomial_linear_on_many_tiles(outputs):
+    torch.manual_seed(0)
+    options = {
+        "family": "legendre",
+        "domain": (-2, 2),
+        "max_interaction": 2,
+        "dtype": torch.float64,
+    }
+    fused, layer = (
+        PolynomialLinear(12, outputs, 3, **options),
+        PolynomialExpansion(12, 3, **options),
+    )
+    x = torch.from_numpy(sample((10_001, 12))).requires_grad_()
+    results = [
+        (out, torch.autograd.grad(out.sin().sum(), [x, *fused.parameters()]))
+        for out in (fused(x), nn.functional.linear(layer(x), fused.weight, fused.bias))
+    ]
+    assert_close(*results)
