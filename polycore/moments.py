@@ -39,18 +39,18 @@ def merge(*parts: Moments) -> Moments:
     if len(filled) < 2:
         return (filled or parts)[0]
     counts, means, spreads = map(np.array, zip(*filled, strict=True))
-    return _pool(counts[:, None], means, spreads)
+    return pool(counts[:, None], means, spreads)
 
 
-def _pool(counts: np.ndarray, means: np.ndarray, spreads: np.ndarray) -> Moments:
-    """Groups along the first axis. Offsets from the first keep a constant term exact."""
+def pool(counts: np.ndarray, means: np.ndarray, spreads: np.ndarray) -> Moments:
+    """Groups along the first axis, with counts or weights. Offsets from the first keep a constant term exact."""
     shares = counts / counts.sum()
     offsets = means - means[0]
     shift = (shares * offsets).sum(axis=0)
     offsets -= shift
     size = np.maximum(abs(offsets), spreads).max(axis=0, initial=np.finfo(np.float64).tiny)
     variance = (shares * ((offsets / size) ** 2 + (spreads / size) ** 2)).sum(axis=0)
-    return Moments(int(counts.sum()), means[0] + shift, size * np.sqrt(variance))
+    return Moments(counts.sum().item(), means[0] + shift, size * np.sqrt(variance))
 
 
 def measure(space: Space, plan: Plan, x: Array) -> Moments:
@@ -72,6 +72,6 @@ def measure(space: Space, plan: Plan, x: Array) -> Moments:
         units = np.ldexp(units, exponents.clip(-1000, 1000))
         counts, means, squares, _ = space.launch("moments", plan, Scaling(0 * units, units), x)
     used = counts[:, 0] > 0
-    pooled = _pool(counts[used], means[used], np.sqrt(squares[used] / counts[used]))
+    pooled = pool(counts[used], means[used], np.sqrt(squares[used] / counts[used]))
     pooled.means[plan.constant_columns] = 0  # so that the bias column stays 1
     return Moments(len(x), pooled.means * units, pooled.spreads * units)

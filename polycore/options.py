@@ -127,11 +127,12 @@ def _degree_range(degree: Any) -> tuple[int, int]:
     if not _is_sequence(degree):
         highest = whole_number("degree", degree, 0)
         return min(1, highest), highest
-    pair = [whole_number("degree", bound, 0) for bound in degree]
-    if len(pair) != 2 or pair[0] > pair[1]:
-        raise ValueError(
-            f"degree must be an integer or (lowest, highest) with lowest <= highest, got {degree!r}"
-        )
+    pair = list(degree)
+    if len(pair) != 2:
+        raise ValueError(f"degree must be an int or tuple (min_degree, max_degree), got {degree!r}")
+    pair = [whole_number("each of degree=(min_degree, max_degree)", bound, 0) for bound in pair]
+    if pair[0] > pair[1]:
+        raise ValueError(f"degree=(min_degree, max_degree) must not descend, got {degree!r}")
     # The constant term is include_bias's to give, so 0 and 1 start the same basis.
     return max(pair[0], min(1, pair[1])), pair[1]
 

@@ -21,7 +21,7 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.typing import DTypeLike
 
-from polycore import families
+from polycore import domains, families
 from polycore.options import MAX_TERMS, Options
 
 ONE = 0
@@ -89,16 +89,10 @@ class Plan:
         return families.recurrence(self.options.family, highest, dtype)
 
     def mapping(self, dtype: DTypeLike) -> np.ndarray:
-        """Rows center, residue and gain over `inputs`: t = (x - center - residue) * gain.
-
-        The residue is what rounding the center to `dtype` lost. No domain gives no columns.
-        """
+        """`polycore.domains.mapping` over `inputs`. No domain gives no columns."""
         if self.options.domain is None:
             return np.empty((3, 0), dtype)
-        low, high = np.array(self.options.domain)[:, self.inputs] / 2
-        center = (low + high).astype(dtype)
-        residue = ((low - center / 2) + (high - center / 2)).astype(dtype)
-        return np.array([center, residue, 1 / (high - low)], dtype)
+        return domains.mapping(*np.array(self.options.domain)[:, self.inputs], dtype)
 
     def term_factors(self) -> tuple[np.ndarray, np.ndarray]:
         """Every term's factors, as arrays (output column, row of `factors`).

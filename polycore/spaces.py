@@ -129,4 +129,4 @@ def _from_objects(name: str, array: np.ndarray) -> np.ndarray:
         return array.astype(np.float64)
     except (TypeError, ValueError) as error:
         held = ", ".join(sorted(kind.__name__ for kind in kinds))
-        raise not_real(name, f"object, holding {held}") from error
+        raise not_real(name, f"object, holding {held} ({error})") from error

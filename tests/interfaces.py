@@ -121,10 +121,21 @@ class TorchCuda(Torch):
     device = "cuda"
 
 
+class Sklearn:
+    def __init__(self, d, degree=None, include_bias=False, family="power", domain=None, **options):
+        from polycore.adapters.sklearn import PolynomialFeatures
+
+        # Left without a domain, a family would learn one.
+        domain = (-1, 1) if domain is None and family != "power" else domain
+        options |= {"include_bias": include_bias, "family": family, "domain": domain}
+        self.expand = PolynomialFeatures(degree, **options).fit(np.ones((1, d))).transform
+
+
 INTERFACES = {
     "numpy": Numpy,
     "torch": Torch,
     "torch-lowered": TorchLowered,
+    "sklearn": Sklearn,
     "cupy": Cupy,
     "torch-cuda": TorchCuda,
     "simulator": Simulator,

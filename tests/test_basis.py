@@ -198,7 +198,7 @@ def test_bad_arrays_are_refused():
         ({"degree": True}, TypeError, "degree must be an integer"),
         ({"degree": -1}, ValueError, "at least 0"),
         ({"degree": 0}, ValueError, "no terms"),
-        ({"degree": (3, 2)}, ValueError, "lowest <= highest"),
+        ({"degree": (3, 2)}, ValueError, "must not descend"),
         ({"degree": 2, "include_bias": "no"}, TypeError, "include_bias"),
         ({"degree": 2, "max_interaction": 0}, ValueError, "max_interaction"),
         ({"degree": 2, "family": "fourier"}, ValueError, "legendre"),

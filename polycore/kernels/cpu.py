@@ -10,7 +10,7 @@ import numba
 import numpy as np
 from numba import types
 
-from polycore.kernels import sweeps, threads
+from polycore.kernels import precise, sweeps, threads
 from polycore.kernels.compiled import Kernel
 from polycore.kernels.lanes import ALIGNMENT, Lanes, smaller, values_in
 from polycore.kernels.program import TILE_ROWS, make_program
@@ -78,6 +78,39 @@ def moments(plan: Plan, scaling: Scaling | None, x: np.ndarray) -> tuple[np.ndar
     return groups[:, -1:], *np.split(groups[:, :-1], 3, axis=1)
 
 
+def precise_values(plan: Plan, mapping: np.ndarray, x: np.ndarray, coef: np.ndarray) -> np.ndarray:
+    """`evaluate` in twice the precision of float64. See `polycore.kernels.precise`."""
+    out = np.empty((len(x), len(coef)))
+    _run_precise(plan, mapping, x, coef, x[:0], x[:0], out)
+    return out
+
+
+def precise_gradient(
+    plan: Plan, mapping: np.ndarray, x: np.ndarray, coef: np.ndarray, y: np.ndarray, w: np.ndarray
+) -> np.ndarray:
+    """Shares of (w * (y - values)).T @ terms, shaped (shares, *coef.shape)."""
+    return _run_precise(plan, mapping, x, coef, y, w, np.empty((0, 0))).reshape(-1, *coef.shape)
+
+
+def _run_precise(
+    plan: Plan,
+    mapping: np.ndarray,
+    x: np.ndarray,
+    coef: np.ndarray,
+    y: np.ndarray,
+    *rest: np.ndarray,
+) -> np.ndarray:
+    program, rows = plan.derived(make_program, _FLOAT64, False), precise.TILE_ROWS
+    workers = min(threads.count_workers(len(x) * coef.size * 2), -(-len(x) // rows))
+    sums = np.empty((workers, rows, coef.size if y.size else 0))
+    values = 2 * (plan.n_slots + plan.n_terms) + 2 * len(coef) + 1 + sums.shape[2]
+    scratch = np.empty((workers, values * rows * 8 + ALIGNMENT), np.uint8)
+    tables = program.steps, program.recurrence, np.ascontiguousarray(mapping), program.no_scaling
+    operands = x, np.ascontiguousarray(coef), y, *rest, sums
+    _compile(precise.evaluate, _FLOAT64, _FLOAT64, rows)((*tables, scratch, *operands), workers)
+    return sums
+
+
 def _operand_types(kernel: Any, stored: Any, computed: Any) -> tuple[Any, ...]:
     given, result = types.Array(stored, 2, "A", readonly=True), types.Array(stored, 2, "A")
     weights, sums = types.Array(computed, 2, "C", readonly=True), types.float64[:, :, ::1]
@@ -88,6 +121,7 @@ def _operand_types(kernel: Any, stored: Any, computed: Any) -> tuple[Any, ...]:
         sweeps.evaluate: (given, weights, result),
         sweeps.evaluate_vjp: (given, weights, given, result, sums),
         sweeps.moments: (given, sums),
+        precise.evaluate: (given, weights, given, given, result, sums),
     }[kernel]
 
 

@@ -13,6 +13,7 @@ from typing import Any
 
 from llvmlite import ir
 from numba import types
+from numba.core import cgutils
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
 ALIGNMENT = 512  # bytes; at least the size of the widest value
@@ -97,6 +98,18 @@ larger_size = _elementwise(_emit_larger_size)
 # The only relaxed arithmetic: `plus(total, times(a, b))` may fuse, and be summed in any fixed order.
 times = _elementwise(lambda builder, a, b: builder.fmul(a, b, flags=["contract"]))
 plus = _elementwise(lambda builder, a, b: builder.fadd(a, b, flags=["contract", "reassoc"]))
+
+
+@intrinsic
+def fused(typing: Any, a: Any, b: Any, c: Any) -> Any:
+    """a * b + c with a single rounding, where `a` is `Lanes`."""
+
+    def emit(builder: Any, *values: Any) -> Any:
+        kind = ir.FunctionType(values[0].type, [values[0].type] * 3)
+        name = f"llvm.fma.v{a.width}f{a.dtype.bitwidth}"
+        return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), values)
+
+    return a(a, b, c), _lowering(emit)
 
 
 def _register_operator(symbol: Any, instruction: str) -> None:

@@ -24,9 +24,9 @@ from polycore.kernels.lanes import (
 )
 from polycore.kernels.transfer import JIT_OPTIONS, read, write
 
-_compiled = register_jitable(**JIT_OPTIONS)
+compiled = register_jitable(**JIT_OPTIONS)
 # LLVM optimizes a function again in every caller above it, so the outer ones are pasted in instead.
-_inlined = njit(inline="always")
+inlined = njit(inline="always")
 
 # `steps` has a run in each row: inputs, recurrence, helpers, then outputs. Row 0 says where each
 # kind starts. A run ends with its length, and never crosses from one panel into the next.
@@ -34,8 +34,8 @@ RECURRENCE, HELPERS, OUTPUTS, SLOTS, PANEL = range(5)
 LENGTH = 4
 
 
-@_inlined
-def _read_inputs(slots: Any, x: Any, row: int, rows: int, steps: Any) -> int:
+@inlined
+def read_inputs(slots: Any, x: Any, row: int, rows: int, steps: Any) -> int:
     """Fills slots 1, 2, ... from x, and returns the next free slot."""
     slot = 1
     for step in range(1, steps[0, RECURRENCE]):
@@ -44,7 +44,7 @@ def _read_inputs(slots: Any, x: Any, row: int, rows: int, steps: Any) -> int:
     return slot
 
 
-@_compiled
+@compiled
 def _multiply(slots: Any, steps: Any, step: int, count: int, target: Any) -> int:
     """Fills `count` values from the runs that start at `step`, and returns the next step."""
     while count > 0:
@@ -56,11 +56,11 @@ def _multiply(slots: Any, steps: Any, step: int, count: int, target: Any) -> int
     return step
 
 
-@_inlined
+@inlined
 def _fill_slots(slots: Any, x: Any, row: int, rows: int, tables: Any) -> None:
     steps, recurrence, mapping, _ = tables
     slots[0] = spread(slots, 1.0)
-    slot = _read_inputs(slots, x, row, rows, steps)
+    slot = read_inputs(slots, x, row, rows, steps)
     for i in range(mapping.shape[1]):
         slots[1 + i] = (slots[1 + i] - mapping[0, i] - mapping[1, i]) * mapping[2, i]
     for step in range(steps[0, RECURRENCE], steps[0, HELPERS]):
@@ -78,7 +78,7 @@ def _fill_slots(slots: Any, x: Any, row: int, rows: int, tables: Any) -> None:
     _multiply(slots, steps, steps[0, HELPERS], steps[0, SLOTS] - slot, advance(slots, slot))
 
 
-@_inlined
+@inlined
 def _terms(slots: Any, tables: Any, step: int, column: int, count: int, panel: Any) -> int:
     """Fills the panel with standardized terms, and returns the next step."""
     steps, _, _, scaling = tables
@@ -90,7 +90,7 @@ def _terms(slots: Any, tables: Any, step: int, column: int, count: int, panel: A
     return step
 
 
-@_compiled
+@compiled
 def _rescale(panel: Any, scaling: Any, column: int, count: int) -> None:
     """The derivative of standardization, which is its own transpose."""
     if scaling.size:
@@ -99,7 +99,7 @@ def _rescale(panel: Any, scaling: Any, column: int, count: int) -> None:
             panel[i] = panel[i] * scales[i]
 
 
-@_compiled
+@compiled
 def forward(slots: Any, operands: Any, tables: Any, start: int, stop: int, worker: int) -> None:
     x, out = operands
     steps = tables[0]
@@ -113,7 +113,7 @@ def forward(slots: Any, operands: Any, tables: Any, start: int, stop: int, worke
             write(out, row, rows, column, count, panel)
 
 
-@_compiled
+@compiled
 def _push(slots: Any, tangents: Any, steps: Any, step: int, count: int, target: Any) -> int:
     """The product rule for `_multiply`."""
     while count > 0:
@@ -126,11 +126,11 @@ def _push(slots: Any, tangents: Any, steps: Any, step: int, count: int, target: 
     return step
 
 
-@_inlined
+@inlined
 def _fill_tangents(slots: Any, tangents: Any, v: Any, row: int, rows: int, tables: Any) -> None:
     steps, recurrence, mapping, _ = tables
     tangents[0] = spread(slots, 0.0)
-    slot = _read_inputs(tangents, v, row, rows, steps)
+    slot = read_inputs(tangents, v, row, rows, steps)
     for i in range(mapping.shape[1]):
         tangents[1 + i] = tangents[1 + i] * mapping[2, i]
     for step in range(steps[0, RECURRENCE], steps[0, HELPERS]):
@@ -144,7 +144,7 @@ def _fill_tangents(slots: Any, tangents: Any, v: Any, row: int, rows: int, table
     _push(slots, tangents, steps, steps[0, HELPERS], steps[0, SLOTS] - slot, helpers)
 
 
-@_compiled
+@compiled
 def jvp(slots: Any, operands: Any, tables: Any, start: int, stop: int, worker: int) -> None:
     x, v, out = operands
     steps, _, _, scaling = tables
@@ -160,7 +160,7 @@ def jvp(slots: Any, operands: Any, tables: Any, start: int, stop: int, worker: i
             write(out, row, rows, column, count, panel)
 
 
-@_compiled
+@compiled
 def _pull(slots: Any, adjoints: Any, steps: Any, step: int, count: int, source: Any) -> int:
     """The transpose of `_push`: adds what `count` products owe to their two slots."""
     while count > 0:
@@ -176,7 +176,7 @@ def _pull(slots: Any, adjoints: Any, steps: Any, step: int, count: int, source: 
     return step
 
 
-@_inlined
+@inlined
 def _write_gradient(slots: Any, adjoints: Any, out: Any, row: int, rows: int, tables: Any) -> None:
     """Runs `_fill_slots` backwards, from the adjoints of the slots to those of the inputs."""
     steps, recurrence, mapping, _ = tables
@@ -203,13 +203,13 @@ def _write_gradient(slots: Any, adjoints: Any, out: Any, row: int, rows: int, ta
         slot += steps[step, LENGTH]
 
 
-@_compiled
-def _clear(values: Any, count: int) -> None:
+@compiled
+def clear(values: Any, count: int) -> None:
     for i in range(count):
         values[i] = spread(values, 0.0)
 
 
-@_compiled
+@compiled
 def vjp(slots: Any, operands: Any, tables: Any, start: int, stop: int, worker: int) -> None:
     x, g, out = operands
     steps, _, _, scaling = tables
@@ -217,7 +217,7 @@ def vjp(slots: Any, operands: Any, tables: Any, start: int, stop: int, worker: i
     for row in range(start, stop, width(slots)):
         rows, step = smaller(width(slots), stop - row), steps[0, OUTPUTS]
         _fill_slots(slots, x, row, rows, tables)
-        _clear(adjoints, steps[0, SLOTS])
+        clear(adjoints, steps[0, SLOTS])
         for column in range(0, g.shape[1], steps[0, PANEL]):
             count = smaller(steps[0, PANEL], g.shape[1] - column)
             read(g, row, rows, column, count, panel)
@@ -226,7 +226,7 @@ def vjp(slots: Any, operands: Any, tables: Any, start: int, stop: int, worker: i
         _write_gradient(slots, adjoints, out, row, rows, tables)
 
 
-@_compiled
+@compiled
 def evaluate(slots: Any, operands: Any, tables: Any, start: int, stop: int, worker: int) -> None:
     """out = terms @ weights.T"""
     x, weights, out = operands
@@ -236,7 +236,7 @@ def evaluate(slots: Any, operands: Any, tables: Any, start: int, stop: int, work
     for row in range(start, stop, width(slots)):
         rows, step = smaller(width(slots), stop - row), steps[0, OUTPUTS]
         _fill_slots(slots, x, row, rows, tables)
-        _clear(totals, n_outputs)
+        clear(totals, n_outputs)
         for column in range(0, n_terms, steps[0, PANEL]):
             count = smaller(steps[0, PANEL], n_terms - column)
             step = _terms(slots, tables, step, column, count, panel)
@@ -248,7 +248,7 @@ def evaluate(slots: Any, operands: Any, tables: Any, start: int, stop: int, work
         write(out, row, rows, 0, n_outputs, totals)
 
 
-@_compiled
+@compiled
 def evaluate_vjp(
     slots: Any, operands: Any, tables: Any, start: int, stop: int, worker: int
 ) -> None:
@@ -263,19 +263,19 @@ def evaluate_vjp(
     for row in range(start, stop, width(slots)):
         rows, step = smaller(width(slots), stop - row), steps[0, OUTPUTS]
         _fill_slots(slots, x, row, rows, tables)
-        _clear(adjoints, steps[0, SLOTS])
+        clear(adjoints, steps[0, SLOTS])
         read(g, row, rows, 0, n_outputs, owed)
         for column in range(0, n_terms, steps[0, PANEL]):
             count, first = smaller(steps[0, PANEL], n_terms - column), step
             if sums.size:
                 step = _terms(slots, tables, first, column, count, panel)
-                _silence_padding(panel, count, rows)
+                silence_padding(panel, count, rows)
                 for output in range(n_outputs):
                     total, weight = sums[worker, output, column:], owed[output]
                     for i in range(count):
                         total[i] += lane_sum(panel[i] * weight)
             if out.size:
-                _clear(panel, count)
+                clear(panel, count)
                 for output in range(n_outputs):
                     share, weight_row = owed[output], weights[output, column:]
                     for i in range(count):
@@ -286,15 +286,15 @@ def evaluate_vjp(
             _write_gradient(slots, adjoints, out, row, rows, tables)
 
 
-@_compiled
-def _silence_padding(values: Any, count: int, rows: int) -> None:
+@compiled
+def silence_padding(values: Any, count: int, rows: int) -> None:
     """Zeroes the lanes that a ragged last tile has no rows for."""
     for lane in range(rows, width(values)):
         for i in range(count):
             numbers(advance(values, i))[lane] = 0.0
 
 
-@_compiled
+@compiled
 def moments(slots: Any, operands: Any, tables: Any, start: int, stop: int, worker: int) -> None:
     """Welford's update, in each lane apart.
 
@@ -306,12 +306,12 @@ def moments(slots: Any, operands: Any, tables: Any, start: int, stop: int, worke
     panel = advance(slots, steps[0, SLOTS])
     running = advance(panel, steps[0, PANEL])
     counts, live = advance(running, 3 * n_terms), advance(running, 3 * n_terms + 1)
-    _clear(running, 3 * n_terms + 1)
+    clear(running, 3 * n_terms + 1)
     for row in range(start, stop, width(slots)):
         rows, step = smaller(width(slots), stop - row), steps[0, OUTPUTS]
         _fill_slots(slots, x, row, rows, tables)
         live[0] = spread(slots, 1.0)
-        _silence_padding(live, 1, rows)
+        silence_padding(live, 1, rows)
         counts[0] = counts[0] + live[0]
         is_live, share = live[0], 1 / ((row - start) // width(slots) + 1)
         for column in range(0, n_terms, steps[0, PANEL]):

@@ -1,0 +1,135 @@
+"""`PolynomialFeatures`: scikit-learn's, by changing the import."""
+
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+import scipy.sparse
+from sklearn import get_config
+from sklearn.base import BaseEstimator, OneToOneFeatureMixin, TransformerMixin
+from sklearn.utils.validation import check_is_fitted
+
+from polycore import domains, operations, sparse
+from polycore.adapters.sklearn import inputs
+from polycore.basis import Basis
+from polycore.options import MAX_TERMS
+from polycore.spaces import HOST
+
+
+class PolynomialFeatures(TransformerMixin, BaseEstimator):
+    """Polynomial and interaction features: (n, d) -> (n, P), dense or sparse.
+
+    NaN in dense input reaches only the terms that hold it.
+
+    Args:
+        degree: the highest degree, or an inclusive `(lowest, highest)` pair.
+        interaction_only: no input appears twice in a term.
+        include_bias: start with a column of ones.
+        order: the memory order of a dense result, "C" or "F".
+        max_interaction: at most this many distinct inputs in a term.
+        terms: in place of `degree`, the terms wanted, each a tuple of column numbers or names.
+        family: "power", "legendre", "chebyshev" or "hermite".
+        domain: `(low, high)`, mapped to [-1, 1] first. If None, an orthogonal family learns it in
+            `fit`: each column's range, or its mean ± deviation for Hermite.
+
+    Attributes:
+        basis_: the `polycore.Basis`, with any learned domain.
+        powers_: (P, d) exponents.
+        n_output_features_: P.
+
+    >>> PolynomialFeatures(2).fit_transform([[2, 3]])
+    array([[1., 2., 3., 4., 6., 9.]])
+    """
+
+    def __init__(
+        self,
+        degree: Any = 2,
+        *,
+        interaction_only: bool = False,
+        include_bias: bool = True,
+        order: str = "C",
+        max_interaction: int | None = None,
+        terms: Any = None,
+        family: str = "power",
+        domain: Any = None,
+    ) -> None:
+        self.degree = degree
+        self.interaction_only = interaction_only
+        self.include_bias = include_bias
+        self.order = order
+        self.max_interaction = max_interaction
+        self.terms = terms
+        self.family = family
+        self.domain = domain
+
+    def fit(self, X: Any, y: Any = None) -> "PolynomialFeatures":
+        """Records the columns of X, (n, d), and learns a domain if the family needs one."""
+        with inputs.unchanged_on_failure(self):
+            if self.order not in ("C", "F"):
+                raise ValueError(f"order must be 'C' or 'F', got {self.order!r}")
+            X = inputs.training_rows(self, X, accept_sparse=True)
+            basis = inputs.basis_of(
+                self, include_bias=self.include_bias, family=self.family, domain=self.domain
+            )
+            sparse.check_indexable(basis.options)
+            if scipy.sparse.issparse(X):
+                sparse.check_stays_sparse(basis.options)
+            elif self.family != "power" and self.domain is None:
+                basis = Basis(**basis.arguments(), domain=domains.learn(X, self.family))
+            self.basis_, self.n_output_features_ = basis, basis.n_terms
+        return self
+
+    def transform(self, X: Any) -> Any:
+        """(n, d) -> (n, P). CSR and CSC input keep their format; other sparse input gives CSR."""
+        X = inputs.rows(self, X, accept_sparse=("csr", "csc"))
+        if not isinstance(X, np.ndarray):
+            return self._transform_sparse(X)
+        plan, X = self.basis_.plan, HOST.floats("X", X)
+        out = np.empty((len(X), plan.n_terms), X.dtype, "F" if self.order == "F" else "C")
+        operations.expand_into(HOST, plan, None, X, out)
+        return out
+
+    def _transform_sparse(self, X: Any) -> Any:
+        # Our own copy: tidying it must not reach the caller's, whose flags may be stale too.
+        tidy = X.tocsr()
+        tidy = scipy.sparse.csr_array((tidy.data, tidy.indices, tidy.indptr), X.shape, copy=True)
+        tidy.sum_duplicates()
+        tidy.eliminate_zeros()
+        given = sparse.Csr(HOST.floats("X", tidy.data), tidy.indices, tidy.indptr)
+        wants_array = get_config().get("sparse_interface") == "sparray"
+        container = scipy.sparse.csr_array if wants_array else scipy.sparse.csr_matrix
+        # Set directly, because the constructor would scan the indices and narrow them.
+        out = container((X.shape[0], self.n_output_features_), dtype=given.values.dtype)
+        out.data, out.indices, out.indptr = sparse.expand(self.basis_.options, given)
+        if self.basis_.options.terms is not None:
+            out.sort_indices()
+        # CSC needs an entry for every column, however empty.
+        return out.tocsc() if X.format == "csc" and out.shape[1] <= MAX_TERMS else out
+
+    @property
+    def powers_(self) -> np.ndarray:
+        check_is_fitted(self)
+        return self.basis_.powers
+
+    def get_feature_names_out(self, input_features: Any = None) -> np.ndarray:
+        """The names of the P terms."""
+        check_is_fitted(self)
+        return term_names(self, self.basis_, input_features)
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.sparse = self.family == "power" and self.domain is None
+        tags.input_tags.allow_nan = True
+        tags.transformer_tags.preserves_dtype = ["float64", "float32"]
+        return tags
+
+
+def term_names(estimator: Any, basis: Basis, input_features: Any) -> np.ndarray:
+    checked = OneToOneFeatureMixin.get_feature_names_out(estimator, input_features)
+    return _names(basis, tuple(checked)).copy()
+
+
+@lru_cache(maxsize=8)
+def _names(basis: Basis, input_names: tuple[str, ...]) -> np.ndarray:
+    """Kept, because `set_output` asks on every call."""
+    return np.array(basis.names(input_names), object)

@@ -1,0 +1,123 @@
+"""What the two estimators accept: scikit-learn's conventions, with the core's rules on top."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+from scipy.sparse import issparse
+from sklearn.utils.validation import check_array, check_is_fitted, validate_data
+
+from polycore.basis import Basis
+from polycore.spaces import HOST
+
+_DEFAULT_DEGREE = 2
+
+
+class InvalidType(TypeError, ValueError):
+    """A `TypeError` by polycore's rules, where scikit-learn's users catch `ValueError`."""
+
+
+@contextmanager
+def both_error_types() -> Iterator[None]:
+    try:
+        yield
+    except TypeError as error:
+        raise InvalidType(str(error)) from error
+
+
+@contextmanager
+def unchanged_on_failure(estimator: Any) -> Iterator[None]:
+    before = dict(vars(estimator))
+    try:
+        yield
+    except BaseException:
+        vars(estimator).clear()
+        vars(estimator).update(before)
+        raise
+
+
+def numbers(name: str, value: Any, **checks: Any) -> Any:
+    """An array of real numbers. It keeps a numeric dtype, so that a memory map is not copied."""
+    with both_error_types():
+        if isinstance(value, np.ma.MaskedArray | list | tuple) and not np.iscomplexobj(value):
+            value = HOST.floats(name, value)
+        dtypes = (
+            list(value.dtypes) if hasattr(value, "columns") else [getattr(value, "dtype", None)]
+        )
+        if any(getattr(dtype, "kind", None) == "c" for dtype in dtypes):
+            raise TypeError(f"Complex data not supported: {name} must hold real numbers")
+        # Nullable columns of numbers need a float type to turn their gaps into NaN.
+        is_nullable = any(hasattr(dtype, "na_value") for dtype in dtypes) and all(
+            getattr(dtype, "kind", "O") in "fiub" for dtype in dtypes
+        )
+        dtype = np.float64 if is_nullable else None
+        array = check_array(value, dtype=dtype, ensure_all_finite=False, input_name=name, **checks)
+        return array if array.dtype.kind in "fiub" or issparse(array) else HOST.floats(name, array)
+
+
+def training_rows(estimator: Any, X: Any, **checks: Any) -> Any:
+    """Also records the number and the names of the columns."""
+    array = numbers("X", X, **checks)
+    validate_data(estimator, X if hasattr(X, "columns") else array, skip_check_array=True)
+    return array
+
+
+def rows(estimator: Any, X: Any, **checks: Any) -> Any:
+    """Rows with the columns seen in `fit`.
+
+    scikit-learn's checks take many times longer than expanding a row, so input that plainly
+    passes them goes round.
+    """
+    names, array = vars(estimator).get("feature_names_in_"), None
+    if type(X) is np.ndarray and names is None:
+        array = X
+    elif names is not None and hasattr(X, "to_numpy") and _column_names(X) == names.tolist():
+        array = X.to_numpy()
+    if array is not None and array.ndim == 2 and len(array) and array.dtype.kind in "fiub":
+        if array.shape[1] == vars(estimator).get("n_features_in_"):
+            return array
+    check_is_fitted(estimator)
+    if hasattr(X, "columns"):  # a wrong name says more than a wrong count
+        validate_data(estimator, X, reset=False, skip_check_array=True)
+        return numbers("X", X, ensure_min_samples=0, **checks)
+    array = numbers("X", X, ensure_min_samples=0, **checks)
+    return validate_data(estimator, array, reset=False, skip_check_array=True)
+
+
+def _column_names(frame: Any) -> Any:
+    columns = getattr(frame, "columns", None)
+    return columns.tolist() if hasattr(columns, "tolist") else columns  # type: ignore[union-attr]
+
+
+def basis_of(estimator: Any, **options: Any) -> Basis:
+    """From the parameters that both estimators have. `terms` stands in for the default degree."""
+    degree, terms = estimator.degree, estimator.terms
+    if terms is not None and np.ndim(degree) == 0 and degree == _DEFAULT_DEGREE:
+        degree = None
+    with both_error_types():
+        return Basis(
+            estimator.n_features_in_,
+            degree,
+            interaction_only=estimator.interaction_only,
+            max_interaction=estimator.max_interaction,
+            terms=_by_position(estimator, terms) if _is_listing(terms) else terms,
+            **options,
+        )
+
+
+def _is_listing(value: Any) -> bool:
+    return isinstance(value, Iterable) and not isinstance(value, str)
+
+
+def _by_position(estimator: Any, terms: Iterable[Any]) -> list[Any]:
+    default = (f"x{column}" for column in range(estimator.n_features_in_))
+    places = {name: at for at, name in enumerate(getattr(estimator, "feature_names_in_", default))}
+
+    def position(column: Any) -> Any:
+        if isinstance(column, str) and column not in places:
+            known = ", ".join(map(repr, list(places)[:10])) + ", ..." * (len(places) > 10)
+            raise ValueError(f"terms has the unknown column {column!r}; expected one of {known}")
+        return places[column] if isinstance(column, str) else column
+
+    return [tuple(map(position, term)) if _is_listing(term) else term for term in terms]

@@ -1,0 +1,115 @@
+"""Expanding CSR input without a plan, whose tables would follow the terms instead of the non-zeros."""
+
+import dataclasses
+from functools import cache, lru_cache
+from typing import Any, NamedTuple
+
+import numba
+import numpy as np
+
+from polycore.kernels import sparse as kernels
+from polycore.kernels import threads
+from polycore.kernels.compiled import Kernel
+from polycore.options import Options
+
+_COST = 4  # of a sparse value, in dense ones
+
+
+class Csr(NamedTuple):
+    """In SciPy's order."""
+
+    values: np.ndarray
+    columns: np.ndarray
+    starts: np.ndarray
+
+
+def check_stays_sparse(options: Options) -> None:
+    if options.family != "power" or options.domain is not None:
+        cause = "a domain" if options.family == "power" else f"family={options.family!r}"
+        raise ValueError(
+            f"{cause} maps zeros to non-zeros, so sparse input would give a dense result; "
+            "use plain powers, or pass X.toarray()"
+        )
+
+
+def check_indexable(options: Options) -> None:
+    if options.n_terms > np.iinfo(np.int64).max:
+        raise ValueError(
+            f"{options.n_features:,} inputs at degree {options.highest:,} give more terms than "
+            "int64 can index; lower the degree, or set interaction_only, max_interaction or terms"
+        )
+
+
+def expand(options: Options, x: Csr) -> Csr:
+    """x is float32 or float64, with sorted, distinct columns. Listed terms come out unsorted."""
+    check_stays_sparse(options)
+    check_indexable(options)
+    if not np.isfinite(x.values).all():
+        raise ValueError(
+            "sparse X stores NaN or infinity, whose products with the absent zeros would be NaN "
+            "too; impute it, or pass X.toarray()"
+        )
+    given = x.starts.astype(np.int64), x.columns.astype(np.int64), np.ascontiguousarray(x.values)
+    if options.terms is None:
+        kernel, tables, counts = kernels.graded, _graded_tables(options), _graded_counts(options, x)
+    else:
+        kernel, tables, counts = kernels.listed, _listed_tables(options), np.zeros_like(given[0])
+        _run(
+            kernel,
+            (*given, counts, given[1][:0].copy(), given[2][:0].copy(), *tables),
+            len(x.values),
+        )
+    total = int(counts.sum())
+    index = np.int32 if max(total, options.n_terms) <= np.iinfo(np.int32).max else np.int64
+    out = Csr(np.empty(total, x.values.dtype), np.empty(total, index), counts.cumsum(dtype=index))
+    if total:
+        _run(kernel, (*given, *out[::-1], *tables), total)
+    return out
+
+
+def _graded_counts(options: Options, x: Csr) -> np.ndarray:
+    """0, and then how many terms each row has: as many as a dense row of its non-zeros."""
+    lengths = np.diff(x.starts)
+    rows_with = np.bincount(lengths, minlength=1)
+    present = np.flatnonzero(rows_with).tolist()
+    sizes = [dataclasses.replace(options, n_features=length).n_terms for length in present]
+    total = sum(size * int(rows_with[length]) for size, length in zip(sizes, present, strict=True))
+    if total > 2**56:
+        raise MemoryError(f"the result would hold {total:,} non-zeros")
+    by_length = np.zeros(len(rows_with), np.int64)
+    by_length[present] = sizes
+    return np.concatenate([[0], by_length[lengths]])
+
+
+@lru_cache(maxsize=32)
+def _graded_tables(options: Options) -> tuple[np.ndarray, ...]:
+    assert options.degree is not None
+    lowest = max(options.degree[0], 1)
+    highest = options.most_inputs if options.interaction_only else options.highest
+    ends = np.zeros(highest + 1, np.int64)
+    for degree in range(lowest, highest + 1):
+        ends[degree] = dataclasses.replace(options, degree=(lowest, degree)).n_terms - 1
+    most = options.max_interaction or highest
+    flags = options.include_bias, options.interaction_only
+    return ends, np.array([options.n_features, lowest, min(most, highest), *flags], np.int64)
+
+
+@lru_cache(maxsize=32)
+def _listed_tables(options: Options) -> tuple[np.ndarray, ...]:
+    terms = [*[()] * options.include_bias, *(options.terms or ())]
+    inputs = np.full((len(terms), max(options.highest, 1)), -1, np.int64)
+    for row, term in zip(inputs, terms, strict=True):
+        row[: len(term)] = term
+    places = np.argsort(inputs[:, 0], kind="stable")
+    return inputs[places, 0], places, inputs[places]
+
+
+def _run(kernel: Any, operands: tuple[np.ndarray, ...], work: int) -> None:
+    kinds = tuple((operand.dtype.name, operand.ndim) for operand in operands)
+    _compile(kernel, kinds)(operands, threads.count_workers(_COST * work))
+
+
+@cache
+def _compile(kernel: Any, kinds: tuple[tuple[str, int], ...]) -> Kernel:
+    arrays = (numba.types.Array(getattr(numba, name), ndim, "C") for name, ndim in kinds)
+    return Kernel(kernel, f"{kernel.__name__}_{kinds[4][0]}_{kinds[5][0]}", tuple(arrays))
