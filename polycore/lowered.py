@@ -20,6 +20,7 @@ class Primitives(NamedTuple):
     take: Callable[[Array, Array], Array]
     concatenate: Callable[[list[Array]], Array]
     ones_like: Callable[[Array], Array]
+    alias: Callable[[Array], Array] = lambda values: values  # for the second t in t * t
 
 
 class Recipe(NamedTuple):
@@ -59,14 +60,14 @@ def expand(
     statistics: tuple[Array, Array] | None = None,
 ) -> Array:
     """The terms of float x. `table(i)` is table i of the recipe; `statistics` are (means, stds)."""
-    take, concatenate, ones_like = primitives
+    take, concatenate, ones_like, alias = primitives
     inputs, mapping, levels, products = steps
     t = x if inputs is None else take(x, table(inputs))
     if mapping is not None:
         t = (t - table(mapping[0]) - table(mapping[1])) * table(mapping[2])
 
     parts = [ones_like(x[..., :1]), t]
-    before, last = None, t
+    before, last = None, alias(t)
     for growth, decay, stays in levels:
         if stays is not None:
             t, last = take(t, table(stays)), take(last, table(stays))

@@ -119,12 +119,17 @@ def whole_number(name: str, value: Any, least: int) -> int:
     return int(value)
 
 
-def _is_sequence(value: Any) -> bool:
+def degree_unless_terms(degree: Any, terms: Any) -> Any:
+    """For adapters whose degree defaults to 2: `terms` stands in for that default."""
+    return None if terms is not None and np.ndim(degree) == 0 and degree == 2 else degree
+
+
+def is_sequence(value: Any) -> bool:
     return isinstance(value, Iterable) and not isinstance(value, str | bytes | dict)
 
 
 def _degree_range(degree: Any) -> tuple[int, int]:
-    if not _is_sequence(degree):
+    if not is_sequence(degree):
         highest = whole_number("degree", degree, 0)
         return min(1, highest), highest
     pair = list(degree)
@@ -139,11 +144,11 @@ def _degree_range(degree: Any) -> tuple[int, int]:
 
 def _terms(terms: Any, n_features: int) -> tuple[Term, ...]:
     expected = "terms must be a list of tuples of columns, such as [(0,), (0, 1)]"
-    if not _is_sequence(terms):
+    if not is_sequence(terms):
         raise TypeError(f"{expected}, got {terms!r}")
     seen: dict[Term, None] = {}
     for term in terms:
-        if not _is_sequence(term):
+        if not is_sequence(term):
             raise TypeError(f"{expected}, got the term {term!r}")
         columns = tuple(sorted(whole_number("a column in terms", column, 0) for column in term))
         if columns and columns[-1] >= n_features:

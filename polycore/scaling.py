@@ -1,6 +1,7 @@
 """Standardization as data for the kernels and the lowered form."""
 
-from functools import cached_property
+from collections.abc import Hashable
+from functools import cached_property, lru_cache
 from typing import Any
 
 import numpy as np
@@ -25,10 +26,15 @@ class Scaling:
         return not self.means.any() and bool((self.stds == 1).all())
 
     @cached_property
+    def worst_offset(self) -> float:
+        """How many times standardizing magnifies float32's rounding of a term, at most."""
+        in_range = (self.stds < _LARGEST_SIZE) & (self.stds > 1 / _LARGEST_SIZE)
+        return float((abs(self.means) / self.stds).max(initial=0)) if in_range.all() else np.inf
+
+    @cached_property
     def needs_float64(self) -> bool:
         """Whether float32 terms would lose the digits or the range that standardizing keeps."""
-        in_range = (self.stds < _LARGEST_SIZE) & (self.stds > 1 / _LARGEST_SIZE)
-        return not (in_range & (abs(self.means) / _LARGEST_OFFSET <= self.stds)).all()
+        return self.worst_offset > _LARGEST_OFFSET
 
     def table(self, dtype: np.dtype) -> np.ndarray:
         """The rows mean and 1 / std."""
@@ -41,3 +47,22 @@ class Scaling:
         if gpu not in self._uploads:
             self._uploads.setdefault(gpu, gpu.upload([self.means, self.stds]))
         return self._uploads[gpu].addresses
+
+
+def current_scaling(owner: Hashable, means: bytes, stds: bytes) -> Scaling | None:
+    """For float64 statistics that a framework holds, and that anyone may have written to.
+
+    It is None if they change nothing. The last answer for each `owner` is kept.
+    """
+    last_seen = _last_seen(owner)
+    contents, scaling = last_seen[0]
+    if contents != (means, stds):
+        scaling = Scaling(np.frombuffer(means), np.frombuffer(stds))
+        scaling = None if scaling.is_identity else scaling
+        last_seen[0] = (means, stds), scaling
+    return scaling
+
+
+@lru_cache(maxsize=32)
+def _last_seen(owner: Hashable) -> list[Any]:
+    return [(None, None)]

@@ -5,6 +5,7 @@ A run names its interfaces with `--interfaces`; a missing framework then fails i
 
 import contextlib
 import functools
+import importlib
 from unittest import mock
 
 import numpy as np
@@ -131,11 +132,98 @@ class Sklearn:
         self.expand = PolynomialFeatures(degree, **options).fit(np.ones((1, d))).transform
 
 
+class Keras:
+    """On whichever backend KERAS_BACKEND names."""
+
+    takes_any_rank = True
+
+    def __init__(self, d, degree=None, **options):
+        import keras
+
+        from polycore.adapters.keras import PolynomialExpansion
+
+        self.keras, self.backend = keras, keras.backend.backend()
+        self.layer = PolynomialExpansion(degree, **options)
+        self.half_layer = PolynomialExpansion(degree, dtype="float16", **options)
+        self.layer.build((None, d))
+
+    def call(self, x):
+        return self.layer(x)
+
+    def to_numpy(self, tensor):
+        return np.asarray(tensor.detach() if self.backend == "torch" else tensor)
+
+    def expand(self, x):
+        if x.dtype == np.float16:
+            return self.to_numpy(self.half_layer(x))
+        if x.dtype.kind == "c":
+            return self.call(x)
+        # Keras would round float64 arrays on torch, and the layer would round 64-bit integers.
+        dtype = "float64" if x.dtype == np.int64 else x.dtype.name
+        return self.to_numpy(self.call(self.keras.ops.convert_to_tensor(x.astype(dtype), dtype)))
+
+    def jvp(self, x, v):
+        x, v = (self.keras.ops.convert_to_tensor(each, x.dtype.name) for each in (x, v))
+        framework = importlib.import_module(self.backend)
+        if self.backend == "tensorflow":
+            with framework.autodiff.ForwardAccumulator(x, v) as accumulator:
+                return accumulator.jvp(self.call(x)).numpy()
+        jvp = framework.jvp if self.backend == "jax" else framework.func.jvp
+        return self.to_numpy(jvp(self.call, (x,), (v,))[1])
+
+    def vjp(self, x, g):
+        x, g = (self.keras.ops.convert_to_tensor(each, x.dtype.name) for each in (x, g))
+        framework = importlib.import_module(self.backend)
+        if self.backend == "jax":
+            return self.to_numpy(framework.vjp(self.call, x)[1](g)[0])
+        if self.backend == "torch":
+            return self.to_numpy(framework.autograd.grad(self.call(x.requires_grad_()), x, g)[0])
+        with framework.GradientTape() as tape:
+            tape.watch(x)
+            out = self.call(x)
+        return tape.gradient(out, x, g).numpy()
+
+    def update(self, x, reset=False):
+        self.layer.adapt(x, reset=reset)
+
+    def statistics(self):
+        return tuple(
+            self.to_numpy(each.value).copy() for each in (self.layer.means, self.layer.stds)
+        )
+
+
+class KerasGraph(Keras):
+    def call(self, x):
+        import tensorflow as tf
+
+        signature = [tf.TensorSpec([None] * (x.ndim - 1) + [x.shape[-1]], x.dtype)]
+        return tf.function(self.layer, input_signature=signature, autograph=False)(x)
+
+
+class Dask(Numpy):
+    def call(self, method, *arrays, **keywords):
+        import dask.array
+
+        from polycore.adapters import dask as adapter
+
+        x = dask.array.from_array(arrays[0], chunks=2)
+        if method == "expand":
+            return adapter.expand(x, self.standardizer).compute()
+        if method == "update":
+            batch = adapter.standardizer(x, self.basis)
+            self.standardizer = batch if keywords["reset"] else self.standardizer.merge(batch)
+            return None
+        return super().call(method, *arrays)
+
+
 INTERFACES = {
     "numpy": Numpy,
     "torch": Torch,
     "torch-lowered": TorchLowered,
     "sklearn": Sklearn,
+    "keras": Keras,
+    "keras-graph": KerasGraph,
+    "dask": Dask,
     "cupy": Cupy,
     "torch-cuda": TorchCuda,
     "simulator": Simulator,

@@ -9,9 +9,8 @@ from scipy.sparse import issparse
 from sklearn.utils.validation import check_array, check_is_fitted, validate_data
 
 from polycore.basis import Basis
+from polycore.options import degree_unless_terms, is_sequence
 from polycore.spaces import HOST
-
-_DEFAULT_DEGREE = 2
 
 
 class InvalidType(TypeError, ValueError):
@@ -57,10 +56,14 @@ def numbers(name: str, value: Any, **checks: Any) -> Any:
 
 
 def training_rows(estimator: Any, X: Any, **checks: Any) -> Any:
-    """Also records the number and the names of the columns."""
     array = numbers("X", X, **checks)
-    validate_data(estimator, X if hasattr(X, "columns") else array, skip_check_array=True)
+    record_columns(estimator, X if hasattr(X, "columns") else array)
     return array
+
+
+def record_columns(estimator: Any, X: Any) -> None:
+    """Sets `n_features_in_`, and `feature_names_in_` if there are names."""
+    validate_data(estimator, X, skip_check_array=True)
 
 
 def rows(estimator: Any, X: Any, **checks: Any) -> Any:
@@ -92,22 +95,16 @@ def _column_names(frame: Any) -> Any:
 
 def basis_of(estimator: Any, **options: Any) -> Basis:
     """From the parameters that both estimators have. `terms` stands in for the default degree."""
-    degree, terms = estimator.degree, estimator.terms
-    if terms is not None and np.ndim(degree) == 0 and degree == _DEFAULT_DEGREE:
-        degree = None
+    terms = estimator.terms
     with both_error_types():
         return Basis(
             estimator.n_features_in_,
-            degree,
+            degree_unless_terms(estimator.degree, terms),
             interaction_only=estimator.interaction_only,
             max_interaction=estimator.max_interaction,
-            terms=_by_position(estimator, terms) if _is_listing(terms) else terms,
+            terms=_by_position(estimator, terms) if is_sequence(terms) else terms,
             **options,
         )
-
-
-def _is_listing(value: Any) -> bool:
-    return isinstance(value, Iterable) and not isinstance(value, str)
 
 
 def _by_position(estimator: Any, terms: Iterable[Any]) -> list[Any]:
@@ -120,4 +117,4 @@ def _by_position(estimator: Any, terms: Iterable[Any]) -> list[Any]:
             raise ValueError(f"terms has the unknown column {column!r}; expected one of {known}")
         return places[column] if isinstance(column, str) else column
 
-    return [tuple(map(position, term)) if _is_listing(term) else term for term in terms]
+    return [tuple(map(position, term)) if is_sequence(term) else term for term in terms]

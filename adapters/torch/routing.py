@@ -103,7 +103,7 @@ def _route(x: Tensor, weight: Tensor | None, means: Any, stds: Any, *rest: Any) 
 def _suits_kernels(statistic: Tensor, x: Tensor) -> bool:
     """False if a user has put something else in place of a layer's own buffer."""
     return (
-        type(statistic) is Tensor
+        type(statistic) in PLAIN_TYPES
         and statistic.dtype == torch.float64
         and statistic.device == x.device
         and not statistic.requires_grad

@@ -16,7 +16,7 @@ from polycore.adapters.torch import context
 from polycore.gpu_space import GpuScaling, GpuSpace
 from polycore.kernels.threads import thread_limit
 from polycore.plan import Plan
-from polycore.scaling import Scaling
+from polycore.scaling import Scaling, current_scaling
 from polycore.spaces import HOST, Space
 
 _NUMPY_DTYPES = {torch.float32: np.float32, torch.float64: np.float64}
@@ -110,20 +110,10 @@ def has_cuda_kernels() -> bool:
 
 
 def scaling_of(means: Tensor, stds: Tensor, needs_float64: bool) -> Scaling | GpuScaling | None:
-    """From contiguous float64 tensors, as they are now: anyone may have written to them."""
+    """From contiguous float64 tensors."""
     if not means.is_cpu:
         return GpuScaling(means.data_ptr(), stds.data_ptr(), needs_float64)
     address, size = means.data_ptr(), means.nbytes
-    contents = ctypes.string_at(address, size), ctypes.string_at(stds.data_ptr(), size)
-    last_seen = _last_seen(address)
-    seen, scaling = last_seen[0]
-    if seen != contents:
-        scaling = Scaling(*map(np.frombuffer, contents))
-        scaling = None if scaling.is_identity else scaling
-        last_seen[0] = contents, scaling
-    return scaling
-
-
-@lru_cache(maxsize=32)
-def _last_seen(address: int) -> list[Any]:
-    return [(None, None)]
+    return current_scaling(
+        address, ctypes.string_at(address, size), ctypes.string_at(stds.data_ptr(), size)
+    )

@@ -1,0 +1,8 @@
+"""TensorFlow: `expand`, a differentiable function on polycore's kernels."""
+
+from polycore.extras import requires
+
+with requires("tensorflow"):
+    from polycore.adapters.tensorflow.function import expand
+
+__all__ = ["expand"]
