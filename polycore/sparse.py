@@ -40,8 +40,16 @@ def check_indexable(options: Options) -> None:
         )
 
 
+def is_tidy(x: Csr) -> bool:
+    """Whether each row's columns are sorted and distinct, and no zero is stored."""
+    rises = np.ones(len(x.columns) + 1, bool)
+    np.greater(x.columns[1:], x.columns[:-1], out=rises[1:-1])
+    rises[x.starts] = True
+    return bool(len(x.values) == x.starts[-1] and rises.all() and x.values.all())
+
+
 def expand(options: Options, x: Csr) -> Csr:
-    """x is float32 or float64, with sorted, distinct columns. Listed terms come out unsorted."""
+    """x is tidy, in float32 or float64. Listed terms come out unsorted."""
     check_stays_sparse(options)
     check_indexable(options)
     if not np.isfinite(x.values).all():
@@ -72,13 +80,18 @@ def _graded_counts(options: Options, x: Csr) -> np.ndarray:
     lengths = np.diff(x.starts)
     rows_with = np.bincount(lengths, minlength=1)
     present = np.flatnonzero(rows_with).tolist()
-    sizes = [dataclasses.replace(options, n_features=length).n_terms for length in present]
+    sizes = [_count_terms(options, length) for length in present]
     total = sum(size * int(rows_with[length]) for size, length in zip(sizes, present, strict=True))
     if total > 2**56:
         raise MemoryError(f"the result would hold {total:,} non-zeros")
     by_length = np.zeros(len(rows_with), np.int64)
     by_length[present] = sizes
     return np.concatenate([[0], by_length[lengths]])
+
+
+@lru_cache(maxsize=1024)
+def _count_terms(options: Options, inputs: int) -> int:
+    return dataclasses.replace(options, n_features=inputs).n_terms
 
 
 @lru_cache(maxsize=32)
@@ -105,11 +118,11 @@ def _listed_tables(options: Options) -> tuple[np.ndarray, ...]:
 
 
 def _run(kernel: Any, operands: tuple[np.ndarray, ...], work: int) -> None:
-    kinds = tuple((operand.dtype.name, operand.ndim) for operand in operands)
-    _compile(kernel, kinds)(operands, threads.count_workers(_COST * work))
+    kinds = tuple((operand.dtype, operand.ndim) for operand in operands)
+    _compile(kernel, kinds)(operands, threads.count_workers(_COST * work), work)
 
 
 @cache
-def _compile(kernel: Any, kinds: tuple[tuple[str, int], ...]) -> Kernel:
-    arrays = (numba.types.Array(getattr(numba, name), ndim, "C") for name, ndim in kinds)
+def _compile(kernel: Any, kinds: tuple[tuple[np.dtype, int], ...]) -> Kernel:
+    arrays = (numba.types.Array(numba.from_dtype(dtype), ndim, "C") for dtype, ndim in kinds)
     return Kernel(kernel, f"{kernel.__name__}_{kinds[4][0]}_{kinds[5][0]}", tuple(arrays))

@@ -71,6 +71,9 @@ HARD = {
 def test_ill_conditioned_inputs(name):
     x, degree = HARD[name]
     model = assert_exact_fit(x, sample(60), degree=degree, digits=8)
+    # Many rows take another route to the same answer.
+    many = PolynomialRegressor(degree).fit(np.tile(x, (100, 1)), np.tile(sample(60), 100))
+    assert_allclose(many.predict(x), model.predict(x), atol=1e-9)
     if x.shape[1] == 1:
         coef, _ = rational.least_squares(x, sample(60), terms := oracle.list_terms(1, degree, True))
         slopes = rational.predict(x, terms[:-1], coef[1:] * np.arange(1, degree + 1).astype(object))
@@ -166,6 +169,10 @@ def test_dependent_terms():
     x, y = sample((30, 1)), sample(30, seed=1)
     assert_exact_fit(np.hstack([x, np.eye(3)[np.arange(30) % 3]]), y, degree=2)
     assert_exact_fit(sample((6, 3)), y[:6], degree=3)
+    one_hot = np.hstack([sample((9000, 1)), np.eye(3)[np.arange(9000) % 3], np.ones((9000, 1))])
+    many = PolynomialRegressor(3).fit(one_hot, one_hot[:, 0] ** 2 * one_hot[:, 1])
+    assert many.rank_ == 9
+    assert_allclose(many.predict([[2, 1, 0, 0, 1]]), [4])
     constant = assert_exact_fit(np.hstack([x, 0 * x + 0.3]), y, degree=3)
     assert not constant.gradient([[0.5, 7]])[0, 1]
     alone = PolynomialRegressor(3).fit(x + 300, y)

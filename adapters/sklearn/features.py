@@ -90,12 +90,14 @@ class PolynomialFeatures(TransformerMixin, BaseEstimator):
         return out
 
     def _transform_sparse(self, X: Any) -> Any:
-        # Our own copy: tidying it must not reach the caller's, whose flags may be stale too.
-        tidy = X.tocsr()
-        tidy = scipy.sparse.csr_array((tidy.data, tidy.indices, tidy.indptr), X.shape, copy=True)
-        tidy.sum_duplicates()
-        tidy.eliminate_zeros()
-        given = sparse.Csr(HOST.floats("X", tidy.data), tidy.indices, tidy.indptr)
+        csr = X.tocsr()
+        if not sparse.is_tidy(sparse.Csr(csr.data, csr.indices, csr.indptr)):
+            # A copy, with fresh flags: tidying must not reach the caller's matrix.
+            csr = scipy.sparse.csr_array((csr.data, csr.indices, csr.indptr), X.shape, copy=True)
+            csr.sum_duplicates()
+            csr.eliminate_zeros()
+        values = HOST.floats("X", csr.data)  # SciPy has no half precision
+        given = sparse.Csr(values, csr.indices, csr.indptr)
         wants_array = get_config().get("sparse_interface") == "sparray"
         container = scipy.sparse.csr_array if wants_array else scipy.sparse.csr_matrix
         # Set directly, because the constructor would scan the indices and narrow them.

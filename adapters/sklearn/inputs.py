@@ -66,25 +66,27 @@ def record_columns(estimator: Any, X: Any) -> None:
     validate_data(estimator, X, skip_check_array=True)
 
 
-def rows(estimator: Any, X: Any, **checks: Any) -> Any:
+def rows(estimator: Any, X: Any, accept_sparse: tuple[str, ...] = ()) -> Any:
     """Rows with the columns seen in `fit`.
 
     scikit-learn's checks take many times longer than expanding a row, so input that plainly
     passes them goes round.
     """
     names, array = vars(estimator).get("feature_names_in_"), None
-    if type(X) is np.ndarray and names is None:
+    is_plain = type(X) is np.ndarray or (issparse(X) and X.format in accept_sparse)
+    if is_plain and names is None:
         array = X
     elif names is not None and hasattr(X, "to_numpy") and _column_names(X) == names.tolist():
         array = X.to_numpy()
-    if array is not None and array.ndim == 2 and len(array) and array.dtype.kind in "fiub":
+    if array is not None and array.ndim == 2 and array.shape[0] and array.dtype.kind in "fiub":
         if array.shape[1] == vars(estimator).get("n_features_in_"):
             return array
     check_is_fitted(estimator)
+    checks = {"accept_sparse": accept_sparse or False, "ensure_min_samples": 0}
     if hasattr(X, "columns"):  # a wrong name says more than a wrong count
         validate_data(estimator, X, reset=False, skip_check_array=True)
-        return numbers("X", X, ensure_min_samples=0, **checks)
-    array = numbers("X", X, ensure_min_samples=0, **checks)
+        return numbers("X", X, **checks)
+    array = numbers("X", X, **checks)
     return validate_data(estimator, array, reset=False, skip_check_array=True)
 
 

@@ -28,6 +28,12 @@ class Frame(NamedTuple):
         self.basis.expand(t, out=tile[:, : self.basis.n_terms])
         return _weigh(tile, rows)
 
+    def rotated_design(self, directions: np.ndarray, rows: Rows) -> np.ndarray:
+        """As `design`, with the terms @ directions, a square matrix."""
+        tile, count = self.design(rows), len(directions)
+        tile[:, :count] = (directions.T @ tile[:, :count].T).T
+        return tile
+
     def combined_design(self, directions: np.ndarray, rows: Rows) -> np.ndarray:
         """As `design`, with the terms @ directions, computed to 32 digits before rounding."""
         count = directions.shape[1]

@@ -3,7 +3,7 @@
 | Condition number | Route |
 |---|---|
 | below about 1e6 | Cholesky of the Gram matrix, then refinement |
-| below 1e13, or dependent terms | QR of row tiles and an SVD, then refinement |
+| below 1e13, or dependent terms | the SVD of the design's QR factor, then refinement |
 | below about 1e27 | QR again, of the design times the first one's inverse, formed to 32 digits |
 
 Refinement computes residuals to 32 digits, because converting to the user's units cancels many.
@@ -28,6 +28,7 @@ _WORST_GRAM = 1e13  # for a bound on its condition number
 _RESOLVED = 1e-13  # the smallest relative singular value that one QR can refine from
 _GOAL = 1e-21  # the relative error of fitted values at which refinement stops
 _MOST_REFINEMENTS = 12
+_MANY_ROWS = 5000
 
 
 class _Solution(NamedTuple):
@@ -49,10 +50,17 @@ def fit(terms: Basis, alpha: float, run: Runner) -> Model:
     penalty = np.full(terms.n_terms, float(alpha))
     penalty[: terms.options.include_bias] = 0
 
-    solution = None
+    solution = gram = None
     if summary.count >= frame.is_free.sum() > 0:
-        solution = _by_gram(frame, penalty, run)
-    solution = solution or _by_qr(frame, penalty, run)
+        with np.errstate(all="ignore"):  # whatever overflows here is left to QR
+            gram = run(passes.gram(frame.design, _width(frame)))[: terms.n_terms]
+            solution = _by_gram(frame, penalty, gram)
+    if solution is None:
+        if gram is not None and alpha == 0 and summary.count > _MANY_ROWS and np.isfinite(gram).all():
+            factor = _factor_by_second_gram(frame, gram, run)
+        else:
+            factor = run(passes.triangle(frame.design, _width(frame)))
+        solution = _by_svd(frame, penalty, factor, run)
     intercept = np.zeros_like(solution.coef[0])
     intercept[:, 0] = frame.y_center
     coef = precise.exact_sum(*precise.add(solution.coef, (intercept, 0)))
@@ -77,20 +85,19 @@ def _scatter(frame: Frame, free_rows: np.ndarray) -> np.ndarray:
     return every
 
 
-def _by_gram(frame: Frame, penalty: np.ndarray, run: Runner) -> _Solution | None:
+def _by_gram(frame: Frame, penalty: np.ndarray, gram: np.ndarray) -> _Solution | None:
     n_terms, free = frame.basis.n_terms, frame.is_free
-    with np.errstate(all="ignore"):  # whatever overflows here is left to QR
-        products = run(passes.gram(frame.design, _width(frame)))[:n_terms][free]
-        matrix = products[:, :n_terms][:, free]
-        matrix[np.diag_indices_from(matrix)] += penalty[free]
-        # Only a ridge's terms differ in size, and only its penalty keeps noise from being scaled up.
-        sizes = np.sqrt(matrix.diagonal()) if penalty.any() else np.ones(len(matrix))
-        matrix /= sizes * sizes[:, None]
-        try:
-            inverse = np.linalg.inv(np.linalg.cholesky(matrix).T)
-        except np.linalg.LinAlgError:
-            return None
-        condition = np.linalg.norm(matrix) * np.linalg.norm(inverse) ** 2
+    products = gram[free]
+    matrix = products[:, :n_terms][:, free]
+    matrix[np.diag_indices_from(matrix)] += penalty[free]
+    # Only a ridge's terms differ in size, and only its penalty keeps noise from being scaled up.
+    sizes = np.sqrt(matrix.diagonal()) if penalty.any() else np.ones(len(matrix))
+    matrix /= sizes * sizes[:, None]
+    try:
+        inverse = np.linalg.inv(np.linalg.cholesky(matrix).T)
+    except np.linalg.LinAlgError:
+        return None
+    condition = np.linalg.norm(matrix) * np.linalg.norm(inverse) ** 2
     if not (condition < _WORST_GRAM and np.isfinite(products).all()):
         return None
     inverse /= sizes[:, None]
@@ -119,9 +126,31 @@ def _decompose(
     )
 
 
-def _by_qr(frame: Frame, penalty: np.ndarray, run: Runner) -> _Solution:
+def _factor_by_second_gram(frame: Frame, gram: np.ndarray, run: Runner) -> np.ndarray:
+    """As accurate as the design's QR factor, at a third of the cost on many rows.
+
+    The first Gram matrix resolves half the digits. That of the design times its inverse root
+    resolves the other half.
+    """
+    n_terms = len(gram)
+    first_roots, first = _square_root(gram[:, :n_terms])
+    design = partial(frame.rotated_design, first / first_roots)
+    with np.errstate(over="ignore"):  # in the targets' own squares, which are not used
+        second_gram = run(passes.gram(design, _width(frame)))[:n_terms]
+    roots, second = _square_root(second_gram[:, :n_terms])
+    terms = (second * roots).T @ (first * first_roots).T
+    return np.concatenate([terms, (second / roots).T @ second_gram[:, n_terms:]], axis=1)
+
+
+def _square_root(gram: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The roots of its eigenvalues, raised to the level of rounding, and its eigenvectors."""
+    values, vectors = np.linalg.eigh(gram)
+    return np.sqrt(np.maximum(values, _EPSILON * (values[-1] or 1))), vectors
+
+
+def _by_svd(frame: Frame, penalty: np.ndarray, whole: np.ndarray, run: Runner) -> _Solution:
+    """`whole` is [terms, targets], rotated into a few rows."""
     n_terms, free = frame.basis.n_terms, frame.is_free
-    whole = run(passes.triangle(frame.design, _width(frame)))
     if not np.isfinite(whole).all():
         raise ValueError("the terms or the weighted targets overflow float64; lower the degree")
     terms, targets = whole[:, :n_terms][:, free], whole[:, n_terms:]

@@ -6,8 +6,9 @@ calling thread as in the pool.
 """
 
 import zlib
+from collections import defaultdict
 from contextlib import suppress
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from types import FunctionType
 from typing import Any
@@ -27,17 +28,19 @@ class Kernel:
         # The entry point itself: it takes every layout, and skips the dispatch on types.
         self._run_share = self._dispatcher.compile(self._signature)
         self._dispatcher.disable_compile()
+        self._pacers: dict[int, threads.Pacer] = defaultdict(threads.Pacer)
 
-    def __call__(self, operands: tuple[Any, ...], workers: int) -> None:
+    def __call__(self, operands: tuple[Any, ...], workers: int, work: int) -> None:
         if workers == 1:
             self._run_share(operands, 0, 1)
             return
-        with threads.pool() as is_free:
-            if is_free:
-                _parallel_loop(self._signature)(self._dispatcher, operands, workers)
-                return
-        for worker in range(workers):
-            self._run_share(operands, worker, workers)
+
+        def on_own() -> None:
+            for worker in range(workers):
+                self._run_share(operands, worker, workers)
+
+        in_pool = partial(_parallel_loop(self._signature), self._dispatcher, operands, workers)
+        self._pacers[work.bit_length()].run(work, in_pool, on_own)
 
 
 def _run_shares(kernel: Any, operands: Any, workers: int) -> None:

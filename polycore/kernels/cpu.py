@@ -101,13 +101,14 @@ def _run_precise(
     *rest: np.ndarray,
 ) -> np.ndarray:
     program, rows = plan.derived(make_program, _FLOAT64, False), precise.TILE_ROWS
-    workers = min(threads.count_workers(len(x) * coef.size * 2), -(-len(x) // rows))
+    work = 2 * len(x) * coef.size
+    workers = min(threads.count_workers(work), -(-len(x) // rows))
     sums = np.empty((workers, rows, coef.size if y.size else 0))
     values = 2 * (plan.n_slots + plan.n_terms) + 2 * len(coef) + 1 + sums.shape[2]
     scratch = np.empty((workers, values * rows * 8 + ALIGNMENT), np.uint8)
     tables = program.steps, program.recurrence, np.ascontiguousarray(mapping), program.no_scaling
     operands = x, np.ascontiguousarray(coef), y, *rest, sums
-    _compile(precise.evaluate, _FLOAT64, _FLOAT64, rows)((*tables, scratch, *operands), workers)
+    _compile(precise.evaluate, _FLOAT64, _FLOAT64, rows)((*tables, scratch, *operands), workers, work)
     return sums
 
 
@@ -136,7 +137,7 @@ def _suits_tiles(plan: Plan, tile_bytes: int, work: int) -> bool:
 class _Launch:
     """The precision, the tiling and the threads for one call."""
 
-    __slots__ = ("dtype", "program", "rows", "scaling", "stored", "workers")
+    __slots__ = ("dtype", "program", "rows", "scaling", "stored", "work", "workers")
 
     def __init__(
         self, plan: Plan, scaling: Scaling | None, x: np.ndarray, passes: int = 1, state: int = 0
@@ -150,7 +151,8 @@ class _Launch:
         ) and _suits_tiles(plan, (plan.n_slots + state) * TILE_ROWS * self.dtype.itemsize, work)
         self.rows = TILE_ROWS if tiled else 1
         self.program = plan.derived(make_program, self.dtype, tiled)
-        self.workers = min(threads.count_workers(work * passes), -(-n_rows // self.rows))
+        self.work = work * passes
+        self.workers = min(threads.count_workers(self.work), -(-n_rows // self.rows))
 
     def run(self, kernel: Any, operands: tuple[Any, ...], slot_sets: int, extra: int = 0) -> None:
         steps, recurrence, mapping, no_scaling, n_slots, panel = self.program
@@ -158,7 +160,7 @@ class _Launch:
         size = (slot_sets * n_slots + panel + extra) * self.rows * self.dtype.itemsize
         scratch = np.empty((self.workers, size + ALIGNMENT), np.uint8)
         compiled = _compile(kernel, self.stored, self.dtype, self.rows)
-        compiled((steps, recurrence, mapping, table, scratch, *operands), self.workers)
+        compiled((steps, recurrence, mapping, table, scratch, *operands), self.workers, self.work)
 
 
 @cache

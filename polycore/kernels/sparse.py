@@ -18,6 +18,10 @@ def _choose(n: int, k: int) -> int:
     """A binomial coefficient, with no overflow on the way to one that fits."""
     if k > n:
         return 0
+    if k == 2 and n < 2**31:  # the usual cases, with no division by a variable
+        return n * (n - 1) // 2
+    if k == 3 and n < 2**20:
+        return n * (n - 1) * (n - 2) // 6
     result = 1
     for step in range(1, min(k, n - k) + 1):
         factor = n - step + 1

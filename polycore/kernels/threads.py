@@ -4,6 +4,7 @@ Running on the calling thread is always safe, and is what happens when:
 
 - the work is small: with a core busy elsewhere, a parallel region can stall for milliseconds;
 - the process was forked: GNU OpenMP hangs or kills a child that uses the parent's pool;
+- the last such job stalled, as it also does while BLAS's threads are still spinning;
 - another Python thread is in a parallel kernel: Numba's workqueue layer aborts on that.
 """
 
@@ -11,7 +12,8 @@ import multiprocessing
 import os
 import sys
 import threading
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -22,6 +24,8 @@ import numba
 from numba.core.compiler_lock import global_compiler_lock
 
 PARALLEL_WORK = 2**21  # in output values: about a millisecond
+_STALL = 3.5e-3, 30e-3  # seconds: one to a few of the scheduler's time slices
+_REST = 0.25  # seconds without the pool after one
 _FORKED_WITHOUT_EXEC = 0x40  # PF_FORKNOEXEC among Linux's process flags
 
 _pool_lock = threading.Lock()
@@ -54,15 +58,29 @@ def count_workers(work: int) -> int:
     return min(numba.get_num_threads(), _limit.get(), 2 * work // PARALLEL_WORK)
 
 
-@contextmanager
-def pool() -> Iterator[bool]:
-    """Holds the pool for the block and gives True, or gives False if another thread has it."""
-    is_free = _pool_lock.acquire(blocking=False)
-    try:
-        yield is_free
-    finally:
-        if is_free:
+class Pacer:
+    """Chooses between the pool and the calling thread for jobs of one kind and about one size."""
+
+    def __init__(self) -> None:
+        self._pool_rate = self._own_rate = 0.0  # seconds for a unit of work, as last seen
+        self._avoid_pool_until = 0.0
+
+    def run(self, work: int, in_pool: Callable[[], None], on_own: Callable[[], None]) -> None:
+        start = time.perf_counter()
+        if start < self._avoid_pool_until or not _pool_lock.acquire(blocking=False):
+            on_own()
+            self._own_rate = (time.perf_counter() - start) / work
+            if self._own_rate > self._pool_rate:
+                self._avoid_pool_until = 0.0
+            return
+        try:
+            in_pool()
+        finally:
             _pool_lock.release()
+        elapsed = time.perf_counter() - start
+        self._pool_rate = elapsed / work
+        if _STALL[0] < elapsed < _STALL[1] and self._own_rate < self._pool_rate:
+            self._avoid_pool_until = start + _REST
 
 
 @cache

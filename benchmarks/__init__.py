@@ -1,0 +1,1 @@
+"""`python -m benchmarks` times polycore beside its rivals and writes docs/benchmarks/."""
