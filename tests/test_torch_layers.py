@@ -62,12 +62,13 @@ def test_statistics_written_by_hand_are_used(x):
         layer(x)
 
 
-def test_an_update_does_not_reach_a_pending_backward_pass(x):
+@pytest.mark.parametrize("create_graph", [False, True])
+def test_an_update_does_not_reach_a_pending_backward_pass(x, create_graph):
     layer = PolynomialExpansion(3, 2)
     out = layer(x.requires_grad_())
     layer.update_standardization(x)
-    out.sum().backward()
-    oracle.assert_close(x.grad, oracle.jacobian(x.detach(), degree=2).sum(axis=1), "f")
+    (gradient,) = torch.autograd.grad(out.sum(), x, create_graph=create_graph)
+    oracle.assert_close(gradient.detach(), oracle.jacobian(x.detach(), degree=2).sum(axis=1), "f")
 
 
 def test_updating_in_inference_mode_does_not_stop_training(x):
@@ -75,6 +76,16 @@ def test_updating_in_inference_mode_does_not_stop_training(x):
     with torch.inference_mode():
         layer.update_standardization(x)
     assert torch.autograd.gradgradcheck(layer, x[:2].double().requires_grad_())
+
+
+def test_statistics_can_be_differentiated_even_while_off(x):
+    layer = PolynomialExpansion(3, 2)
+
+    def total(means):
+        return torch.func.functional_call(layer, {"means": means}, x).sum()
+
+    for transform in (torch.func.jacrev, torch.func.jacfwd):
+        assert transform(total)(layer.means).tolist() == [-40] * 9
 
 
 def test_the_input_stays_resizable(x):

@@ -19,12 +19,13 @@ from polycore.plan import Plan
 from polycore.spaces import Space
 
 PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+Job = tuple[Space, Plan, Any]  # what `polycore.operations` take first
 Gradients = tuple[Tensor | None, Tensor | None]
 
 
 def _job(
     x: Tensor, weight: Tensor | None, means: Any, stds: Any, key: str, needs_float64: bool
-) -> tuple[Space, Plan, Any]:
+) -> Job:
     plan = plan_of(key)
     if weight is not None:
         check_shape("weight", weight.shape, (len(weight), plan.n_terms))
@@ -36,21 +37,20 @@ def _job(
 
 
 def run_kernel(x: Tensor, weight: Tensor | None, *rest: Any) -> Tensor:
-    job = _job(x, weight, *rest)
+    return _values(_job(x, weight, *rest), x, weight)
+
+
+def _values(job: Job, x: Tensor, weight: Tensor | None) -> Tensor:
     if weight is None:
         return operations.expand(*job, x)
     return operations.evaluate(*job, x.detach(), weight.detach())
 
 
-def _kernel_gradients(
-    g: Tensor, wanted: Any, x: Tensor, weight: Tensor | None, *rest: Any
-) -> Gradients:
-    job = _job(x, weight, *rest)
+def _kernel_gradients(job: Job, g: Tensor, wanted: Any, x: Tensor, weight: Tensor | None) -> Gradients:
+    g = g.resolve_neg()
     if weight is None:
-        return operations.vjp(*job, x, g.resolve_neg()), None
-    return operations.evaluate_vjp(
-        *job, x.detach(), weight.detach(), g.detach().resolve_neg(), wanted
-    )
+        return operations.vjp(*job, x, g), None
+    return operations.evaluate_vjp(*job, x.detach(), weight.detach(), g.detach(), wanted)
 
 
 def _lowered_gradients(
@@ -69,28 +69,38 @@ def _lowered_gradients(
 
 
 def _backward(g: Tensor, wanted: Any, *arguments: Any) -> tuple[Tensor | None, ...]:
-    if torch.is_grad_enabled() or context.is_transforming() or context.is_legacy_batched(g):
+    if _needs_lowering(g):
         gradients = _lowered_gradients(g, wanted, *arguments)
-    elif context.count_dispatch_modes() or type(g) not in PLAIN_TYPES:
+    else:
         for_x, for_weight = torch.ops.polycore.gradients(g, wanted, *arguments)
         gradients = for_x if wanted[0] else None, for_weight if wanted[1] else None
-    else:
-        gradients = _kernel_gradients(g, wanted, *arguments)
     return *gradients, None, None, None, None
 
 
+def _needs_lowering(g: Tensor) -> bool:
+    return torch.is_grad_enabled() or context.is_transforming() or context.is_legacy_batched(g)
+
+
 class Expand(torch.autograd.Function):
+    """It keeps the statistics as they were, because they may be updated before the backward pass."""
+
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor | None, *rest: Any) -> Tensor:
-        means, stds, key, needs_float64 = rest
+        if not x.is_cpu:  # on the CPU, a job has its own copy
+            rest = ctx.rest = rest[0].clone(), rest[1].clone(), *rest[2:]
         ctx.save_for_backward(x, weight)
-        # Copies, because the statistics may be updated before the backward pass.
-        ctx.rest = rest if means is None else (means.clone(), stds.clone(), key, needs_float64)
-        return run_kernel(x, weight, *rest)
+        ctx.job, ctx.key = _job(x, weight, *rest), rest[2]
+        return _values(ctx.job, x, weight)
 
     @staticmethod
     def backward(ctx: Any, g: Tensor) -> Any:
-        return _backward(g, ctx.needs_input_grad[:2], *ctx.saved_tensors, *ctx.rest)
+        wanted, inputs, scaling = ctx.needs_input_grad[:2], ctx.saved_tensors, ctx.job[2]
+        if not (_needs_lowering(g) or context.count_dispatch_modes() or type(g) not in PLAIN_TYPES):
+            return *_kernel_gradients(ctx.job, g, wanted, *inputs), None, None, None, None
+        if not g.is_cpu:
+            return _backward(g, wanted, *inputs, *ctx.rest)
+        means, stds = map(torch.tensor, (scaling.means, scaling.stds)) if scaling else (None, None)
+        return _backward(g, wanted, *inputs, means, stds, ctx.key, bool(scaling and scaling.needs_float64))
 
 
 _ARGUMENTS = "Tensor x, Tensor? weight, Tensor? means, Tensor? stds, str key, bool needs_float64"
@@ -102,8 +112,9 @@ torch.library.impl("polycore::expand", ("cpu", "cuda"), run_kernel)
 
 
 @torch.library.impl("polycore::gradients", ("cpu", "cuda"))
-def _gradients(g: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
-    return tuple(g.new_empty(0) if t is None else t for t in _kernel_gradients(g, *arguments))
+def _gradients(g: Tensor, wanted: Any, *arguments: Any) -> tuple[Tensor, ...]:
+    found = _kernel_gradients(_job(*arguments), g, wanted, *arguments[:2])
+    return tuple(g.new_empty(0) if each is None else each for each in found)
 
 
 @torch.library.register_fake("polycore::expand")
@@ -123,4 +134,8 @@ def _save_inputs(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     ctx.rest = inputs[4:]
 
 
-torch.library.register_autograd("polycore::expand", Expand.backward, setup_context=_save_inputs)
+def _operator_backward(ctx: Any, g: Tensor) -> Any:
+    return _backward(g, ctx.needs_input_grad[:2], *ctx.saved_tensors, *ctx.rest)
+
+
+torch.library.register_autograd("polycore::expand", _operator_backward, setup_context=_save_inputs)

@@ -69,8 +69,8 @@ class _StandardizedTerms(nn.Module):
         if not self.means.is_meta:
             self._needs_float64 = Scaling(_on_host(self.means), _on_host(self.stds)).needs_float64
 
-    def _terms(self, x: Tensor, weight: Tensor | None) -> Tensor:
-        return apply(x, weight, self.means, self.stds, self._key, self._needs_float64, self._dtype)
+    def _terms(self, x: Tensor, linear: tuple[Tensor, Tensor | None] | None) -> Tensor:
+        return apply(x, linear, self.means, self.stds, self._key, self._needs_float64, self._dtype)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
         kept = dict(self._buffers)
@@ -207,8 +207,7 @@ class PolynomialLinear(_StandardizedTerms):
         nn.Linear.reset_parameters(self)  # type: ignore[arg-type]
 
     def forward(self, x: Tensor) -> Tensor:
-        out = self._terms(x, self.weight)
-        return out if self.bias is None else out + self.bias
+        return self._terms(x, (self.weight, self.bias))
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, out_features={self.out_features}"

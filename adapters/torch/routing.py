@@ -8,12 +8,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.forward_ad import unpack_dual
 
 from polycore.adapters.torch import context
 from polycore.adapters.torch.autograd import PLAIN_TYPES, Expand, run_kernel
 from polycore.adapters.torch.keys import count_features
 from polycore.adapters.torch.lowering import hide_from_dynamo, is_autocast, lower
-from polycore.adapters.torch.spaces import has_cuda_kernels
+from polycore.adapters.torch.spaces import has_cuda_kernels, scaling_of
 from polycore.checks import check_points, not_real
 
 _HALVES = (torch.float16, torch.bfloat16)
@@ -45,57 +46,58 @@ def has_kernels(x: Tensor) -> bool:
 
 def apply(
     x: Any,
-    weight: Tensor | None,
-    means: Tensor | None,
-    stds: Tensor | None,
+    linear: tuple[Tensor, Tensor | None] | None,
+    means: Tensor,
+    stds: Tensor,
     key: str,
     needs_float64: bool,
     layer_dtype: torch.dtype,
 ) -> Tensor:
-    """The standardized terms of x, times `weight.T` if there is a weight."""
+    """The standardized terms of x, through a linear map if there is a (weight, bias)."""
     # Integers are not rounded to half precision on the way in.
-    integer_dtype = torch.float32 if layer_dtype in _HALVES else layer_dtype
-    given, x = x, accept(x, key, integer_dtype)
+    given, x = x, accept(x, key, torch.float32 if layer_dtype in _HALVES else layer_dtype)
     result_dtype = x.dtype if x is given or given.is_floating_point() else layer_dtype
+    weight, bias = linear or (None, None)
     held = means if weight is None else weight
-    if held is not None and x.device != held.device and x.device.type not in ("meta", "mps"):
-        raise ValueError(
-            f"x is on {x.device}, but the layer is on {held.device}; expected one device"
-        )
+    if x.device != held.device and x.device.type not in ("meta", "mps"):
+        raise ValueError(f"x is on {x.device}, but the layer is on {held.device}; expected one device")
     if (result_dtype in _HALVES or weight is not None) and is_autocast(x):
         result_dtype = torch.float32 if result_dtype in _HALVES else result_dtype
     elif weight is not None and result_dtype != weight.dtype:
         raise TypeError(f"x has dtype {result_dtype}, expected the weight's, {weight.dtype}")
     # Only the CUDA kernels for the terms themselves read and write halves.
-    if x.itemsize < 4 and not (x.is_cuda and weight is None and result_dtype in _HALVES):
+    if x.itemsize < 4 and not (x.is_cuda and weight is None and x.dtype == result_dtype in _HALVES):
         x = x.float()
-    if weight is not None:
-        weight = weight.to(x.dtype)
-    out = _route(x, weight, means, stds, key, needs_float64)
+    out = _route(x, weight if weight is None else weight.to(x.dtype), means, stds, key, needs_float64)
+    if bias is not None:
+        # In place saves a pass over the output, but a transform may have batched the bias alone.
+        out = out + bias if context.is_transforming() else out.add_(bias)
     return out if out.dtype == result_dtype else out.to(result_dtype)
 
 
-def _route(x: Tensor, weight: Tensor | None, means: Any, stds: Any, *rest: Any) -> Tensor:
+def _route(x: Tensor, weight: Tensor | None, means: Tensor, stds: Tensor, *rest: Any) -> Tensor:
     is_compiling = torch.compiler.is_compiling()
     if is_compiling:
         hide_from_dynamo()
     if (
         (is_compiling and torch.compiler.is_exporting())
         or torch.jit.is_tracing()
-        or context.is_transforming()
         or type(x) not in PLAIN_TYPES
         or not has_kernels(x)
         or not (weight is None or type(weight) in PLAIN_TYPES)
-        or not (means is None or (_suits_kernels(means, x) and _suits_kernels(stds, x)))
+        or not (_suits_kernels(means, x) and _suits_kernels(stds, x))
     ):
         return lower(x, weight, means, stds, *rest)
-    if is_compiling or context.count_dispatch_modes():
+    is_recorded = is_compiling or context.count_dispatch_modes()
+    if context.is_transforming():
+        if not is_recorded and _change_nothing(means, stds):
+            return lower(x, weight, None, None, *rest)
+        return lower(x, weight, means, stds, *rest)
+    if is_recorded:
         return torch.ops.polycore.expand(x, weight, means, stds, *rest)
     if x.is_neg() or context.is_legacy_batched(x):
         return lower(x, weight, means, stds, *rest)
-    if torch.is_grad_enabled() and (
-        x.requires_grad or (weight is not None and weight.requires_grad)
-    ):
+    if torch.is_grad_enabled() and (x.requires_grad or (weight is not None and weight.requires_grad)):
         return Expand.apply(x, weight, means, stds, *rest)
     return run_kernel(x, weight, means, stds, *rest)
 
@@ -109,3 +111,12 @@ def _suits_kernels(statistic: Tensor, x: Tensor) -> bool:
         and not statistic.requires_grad
         and statistic.is_contiguous()
     )
+
+
+def _change_nothing(means: Tensor, stds: Tensor) -> bool:
+    """Under a transform each operation is dear, so it pays to see that standardization is off."""
+    are_constants = means.is_cpu and all(
+        torch.func.debug_unwrap(each) is each and unpack_dual(each).tangent is None
+        for each in (means, stds)
+    )
+    return are_constants and means.shape == stds.shape and scaling_of(means, stds, False) is None

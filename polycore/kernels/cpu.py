@@ -26,7 +26,7 @@ _WIDE_ROW, _LONG_RUN = 2**14, 48
 
 
 def forward(plan: Plan, scaling: Scaling | None, x: np.ndarray, out: np.ndarray) -> None:
-    _Launch(plan, scaling, x).run(sweeps.forward, (x, out), slot_sets=1)
+    _Launch(plan, scaling, x, by_column=out.strides[0] < out.strides[1]).run(sweeps.forward, (x, out), slot_sets=1)
 
 
 def jvp(plan: Plan, scaling: Scaling | None, x: np.ndarray, v: np.ndarray, out: np.ndarray) -> None:
@@ -140,7 +140,7 @@ class _Launch:
     __slots__ = ("dtype", "program", "rows", "scaling", "stored", "work", "workers")
 
     def __init__(
-        self, plan: Plan, scaling: Scaling | None, x: np.ndarray, passes: int = 1, state: int = 0
+        self, plan: Plan, scaling: Scaling | None, x: np.ndarray, passes: int = 1, state: int = 0, by_column: bool = False
     ) -> None:
         """`passes` is the cost of a term, and `state` the running float64 values of a lane."""
         self.stored, self.scaling, n_rows = x.dtype, scaling, len(x)
@@ -150,7 +150,7 @@ class _Launch:
             _FEWEST_ROWS_WITH_STATE if state else _FEWEST_TILED_ROWS
         ) and _suits_tiles(plan, (plan.n_slots + state) * TILE_ROWS * self.dtype.itemsize, work)
         self.rows = TILE_ROWS if tiled else 1
-        self.program = plan.derived(make_program, self.dtype, tiled)
+        self.program = plan.derived(make_program, self.dtype, tiled, tiled and by_column)
         self.work = work * passes
         self.workers = min(threads.count_workers(self.work), -(-n_rows // self.rows))
 

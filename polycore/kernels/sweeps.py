@@ -30,8 +30,8 @@ inlined = njit(inline="always")
 
 # `steps` has a run in each row: inputs, recurrence, helpers, then outputs. Row 0 says where each
 # kind starts. A run ends with its length, and never crosses from one panel into the next.
-RECURRENCE, HELPERS, OUTPUTS, SLOTS, PANEL = range(5)
-LENGTH = 4
+RECURRENCE, HELPERS, OUTPUTS, SLOTS, PANEL, TILES = range(6)
+LENGTH = 5
 
 
 @inlined
@@ -101,16 +101,21 @@ def _rescale(panel: Any, scaling: Any, column: int, count: int) -> None:
 
 @compiled
 def forward(slots: Any, operands: Any, tables: Any, start: int, stop: int, worker: int) -> None:
+    """For a column-major `out` it holds several tiles, to write a long stretch of each column."""
     x, out = operands
     steps = tables[0]
-    panel = advance(slots, steps[0, SLOTS])
-    for row in range(start, stop, width(slots)):
-        rows, step = smaller(width(slots), stop - row), steps[0, OUTPUTS]
-        _fill_slots(slots, x, row, rows, tables)
+    panel, height = advance(slots, steps[0, TILES] * steps[0, SLOTS]), steps[0, TILES] * width(slots)
+    for top in range(start, stop, height):
+        bottom, step, own = smaller(top + height, stop), steps[0, OUTPUTS], slots
+        for row in range(top, bottom, width(slots)):
+            _fill_slots(own, x, row, smaller(width(slots), stop - row), tables)
+            own = advance(own, steps[0, SLOTS])
         for column in range(0, out.shape[1], steps[0, PANEL]):
-            count = smaller(steps[0, PANEL], out.shape[1] - column)
-            step = _terms(slots, tables, step, column, count, panel)
-            write(out, row, rows, column, count, panel)
+            count, first, own = smaller(steps[0, PANEL], out.shape[1] - column), step, slots
+            for row in range(top, bottom, width(slots)):
+                step = _terms(own, tables, first, column, count, panel)
+                write(out, row, smaller(width(slots), stop - row), column, count, panel)
+                own = advance(own, steps[0, SLOTS])
 
 
 @compiled

@@ -70,7 +70,7 @@ class Pacer:
         if start < self._avoid_pool_until or not _pool_lock.acquire(blocking=False):
             on_own()
             self._own_rate = (time.perf_counter() - start) / work
-            if self._own_rate > self._pool_rate:
+            if not self._pool_is_worse():
                 self._avoid_pool_until = 0.0
             return
         try:
@@ -79,8 +79,12 @@ class Pacer:
             _pool_lock.release()
         elapsed = time.perf_counter() - start
         self._pool_rate = elapsed / work
-        if _STALL[0] < elapsed < _STALL[1] and self._own_rate < self._pool_rate:
+        if _STALL[0] < elapsed < _STALL[1] and self._pool_is_worse():
             self._avoid_pool_until = start + _REST
+
+    def _pool_is_worse(self) -> bool:
+        """By a margin, since jobs differ. It holds too until the calling thread has had a turn."""
+        return self._pool_rate > 1.5 * self._own_rate
 
 
 @cache
