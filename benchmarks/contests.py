@@ -37,7 +37,7 @@ def _jitted(function: Any, *arrays: np.ndarray) -> Call:
     return lambda: compiled(*given).block_until_ready()
 
 
-def _torch_step(function: Any, x: Any, g: Any, parameters: Any = ()) -> Call:
+def torch_call(function: Any, x: Any, g: Any, parameters: Any = ()) -> Call:
     import torch
 
     inputs = [x.detach().requires_grad_(), *parameters]
@@ -95,7 +95,7 @@ def numpy_vjp(case: Case) -> Contest:
         for name, form in rivals.jax_forms(case).items()
     }
     for name, form in rivals.torch_forms(case).items():
-        calls[name] = _torch_step(form, torch.from_numpy(x), torch.from_numpy(g))
+        calls[name] = torch_call(form, torch.from_numpy(x), torch.from_numpy(g))
     return Contest(partial(_basis(case).vjp, x, g), calls, _gradient(case, x, g))
 
 
@@ -140,7 +140,7 @@ def numpy_legendre(case: Case) -> Contest:
     return Contest(partial(_basis(case).expand, x), {"legvander": theirs}, _terms(case, x))
 
 
-def _torch_layer(case: Case, device: str = "cpu") -> Any:
+def torch_layer(case: Case, device: str = "cpu") -> Any:
     from polycore.adapters.torch import PolynomialExpansion
 
     options = case.options
@@ -154,21 +154,21 @@ def torch_forward(case: Case) -> Contest:
     calls = {
         name: partial(form, torch.from_numpy(x)) for name, form in rivals.torch_forms(case).items()
     }
-    return Contest(partial(_torch_layer(case), torch.from_numpy(x)), dict(calls), _terms(case, x))
+    return Contest(partial(torch_layer(case), torch.from_numpy(x)), dict(calls), _terms(case, x))
 
 
 def torch_step(case: Case, is_standardized: bool = False) -> Contest:
     """With standardization on, the rivals still go without."""
     import torch
 
-    layer, x, g = _torch_layer(case), case.points(), case.random(len(case.terms), 1)
+    layer, x, g = torch_layer(case), case.points(), case.random(len(case.terms), 1)
     tensors = torch.from_numpy(x), torch.from_numpy(g)
-    calls = {name: _torch_step(form, *tensors) for name, form in rivals.torch_forms(case).items()}
+    calls = {name: torch_call(form, *tensors) for name, form in rivals.torch_forms(case).items()}
     if is_standardized:
         layer.update_standardization(x)
     expected = _gradient(case, x, g / layer.stds.numpy())
     return Contest(
-        _torch_step(layer, *tensors), calls, expected, unchecked=tuple(calls) * is_standardized
+        torch_call(layer, *tensors), calls, expected, unchecked=tuple(calls) * is_standardized
     )
 
 
@@ -189,7 +189,7 @@ def torch_transform(case: Case, transform: str) -> Contest:
         return partial(torch.vmap(derivative), torch.from_numpy(case.points()))
 
     calls = {name: call(form) for name, form in forms.items()}
-    return Contest(call(_torch_layer(case)), calls, calls["nnbma"]()[:CHECKED_ROWS].numpy())
+    return Contest(call(torch_layer(case)), calls, calls["nnbma"]()[:CHECKED_ROWS].numpy())
 
 
 def torch_linear(case: Case, outputs: int, device: str = "cpu") -> Contest:
@@ -199,11 +199,11 @@ def torch_linear(case: Case, outputs: int, device: str = "cpu") -> Contest:
 
     fused, layer = (
         PolynomialLinear(case.inputs, outputs, case.degree, device=device),
-        _torch_layer(case, device),
+        torch_layer(case, device),
     )
     x, g = case.points(), case.random(outputs, 1)
     step = partial(
-        _torch_step,
+        torch_call,
         x=torch.from_numpy(x).to(device),
         g=torch.from_numpy(g).to(device),
         parameters=list(fused.parameters()),
@@ -314,7 +314,10 @@ def sklearn_fit(
     if residuals[0] > residuals[1] * (1 + 1e-6) + 1e-6:
         raise AssertionError("our fit is not the least-squares one")
     return Contest(
-        partial(ours.fit, x, y), {f"{linear_model} pipeline": partial(pipeline.fit, x, y)}, None, pause=AFTER_BLAS
+        partial(ours.fit, x, y),
+        {f"{linear_model} pipeline": partial(pipeline.fit, x, y)},
+        None,
+        pause=AFTER_BLAS,
     )
 
 
@@ -326,7 +329,11 @@ def sklearn_predict(case: Case) -> Contest:
     unchecked = _then_dot(case, x, ours.coef_) if case.rows > 1 else {}  # they add no intercept
     expected = _terms(case, x) @ ours.coef_ + ours.intercept_
     return Contest(
-        partial(ours.predict, x), calls | unchecked, expected, unchecked=tuple(unchecked), pause=AFTER_BLAS
+        partial(ours.predict, x),
+        calls | unchecked,
+        expected,
+        unchecked=tuple(unchecked),
+        pause=AFTER_BLAS,
     )
 
 

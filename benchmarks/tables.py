@@ -23,12 +23,9 @@ class Work(NamedTuple):
 
 
 def duration(seconds: float) -> str:
-    value, unit = next(
-        (seconds * k, u)
-        for k, u in ((1, "s"), (1e3, "ms"), (1e6, "µs"))
-        if seconds * k >= 0.1 + 0.9 * (k == 1) or k == 1e6
-    )
-    return f"{value:.3g} {unit}"
+    if seconds >= 1:
+        return f"{seconds:.3g} s"
+    return f"{seconds * 1e3:.3g} ms" if seconds >= 1e-4 else f"{seconds * 1e6:.3g} µs"
 
 
 def verdict(is_met: bool) -> str:

@@ -3,7 +3,7 @@
 import statistics
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -47,6 +47,15 @@ class Case(NamedTuple):
         return f"({self.rows}, {self.inputs}, {self.degree}) {', '.join(notes)}"
 
 
+def wall_clock(call: Call, repeats: int) -> float:
+    start = time.perf_counter()
+    for _ in range(repeats):
+        result = call()
+    elapsed = time.perf_counter() - start
+    del result  # freeing is not part of a call
+    return elapsed / repeats
+
+
 @dataclass
 class Contest:
     ours: Call
@@ -55,7 +64,7 @@ class Contest:
     floor: Call | None = None
     unchecked: tuple[str, ...] = ()  # rivals that compute something else
     pause: float = 0.02  # seconds for the last contestant's threads to stop spinning
-    clock: Callable[[Call, int], float] = field(default=lambda call, n: wall_clock(call, n))
+    clock: Callable[[Call, int], float] = wall_clock
 
 
 class Result(NamedTuple):
@@ -69,24 +78,14 @@ class Result(NamedTuple):
         return self.theirs / self.ours
 
 
-def wall_clock(call: Call, repeats: int) -> float:
-    start = time.perf_counter()
-    for _ in range(repeats):
-        result = call()
-    elapsed = time.perf_counter() - start
-    del result  # freeing is not part of a call
-    return elapsed / repeats
-
-
 def _check(name: str, result: Any, expected: np.ndarray) -> None:
     head = result[: len(expected)]
     if hasattr(head, "toarray"):
         head = head.toarray()
     if hasattr(head, "detach"):
         head = head.detach().cpu().double()
-    tolerance = 2e-2 if "bfloat16" in str(getattr(result, "dtype", "")) else 1e-3
     error = np.linalg.norm(np.asarray(head, float) - expected) / np.linalg.norm(expected)
-    if not error < tolerance:
+    if not error < 1e-3:
         raise AssertionError(f"{name} is wrong by {error:.1e}")
 
 

@@ -46,7 +46,9 @@ def _values(job: Job, x: Tensor, weight: Tensor | None) -> Tensor:
     return operations.evaluate(*job, x.detach(), weight.detach())
 
 
-def _kernel_gradients(job: Job, g: Tensor, wanted: Any, x: Tensor, weight: Tensor | None) -> Gradients:
+def _kernel_gradients(
+    job: Job, g: Tensor, wanted: Any, x: Tensor, weight: Tensor | None
+) -> Gradients:
     g = g.resolve_neg()
     if weight is None:
         return operations.vjp(*job, x, g), None
@@ -100,7 +102,9 @@ class Expand(torch.autograd.Function):
         if not g.is_cpu:
             return _backward(g, wanted, *inputs, *ctx.rest)
         means, stds = map(torch.tensor, (scaling.means, scaling.stds)) if scaling else (None, None)
-        return _backward(g, wanted, *inputs, means, stds, ctx.key, bool(scaling and scaling.needs_float64))
+        return _backward(
+            g, wanted, *inputs, means, stds, ctx.key, bool(scaling and scaling.needs_float64)
+        )
 
 
 _ARGUMENTS = "Tensor x, Tensor? weight, Tensor? means, Tensor? stds, str key, bool needs_float64"

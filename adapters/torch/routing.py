@@ -60,7 +60,9 @@ def apply(
     weight, bias = linear or (None, None)
     held = means if weight is None else weight
     if x.device != held.device and x.device.type not in ("meta", "mps"):
-        raise ValueError(f"x is on {x.device}, but the layer is on {held.device}; expected one device")
+        raise ValueError(
+            f"x is on {x.device}, but the layer is on {held.device}; expected one device"
+        )
     if (result_dtype in _HALVES or weight is not None) and is_autocast(x):
         result_dtype = torch.float32 if result_dtype in _HALVES else result_dtype
     elif weight is not None and result_dtype != weight.dtype:
@@ -68,7 +70,9 @@ def apply(
     # Only the CUDA kernels for the terms themselves read and write halves.
     if x.itemsize < 4 and not (x.is_cuda and weight is None and x.dtype == result_dtype in _HALVES):
         x = x.float()
-    out = _route(x, weight if weight is None else weight.to(x.dtype), means, stds, key, needs_float64)
+    out = _route(
+        x, weight if weight is None else weight.to(x.dtype), means, stds, key, needs_float64
+    )
     if bias is not None:
         # In place saves a pass over the output, but a transform may have batched the bias alone.
         out = out + bias if context.is_transforming() else out.add_(bias)
@@ -97,7 +101,9 @@ def _route(x: Tensor, weight: Tensor | None, means: Tensor, stds: Tensor, *rest:
         return torch.ops.polycore.expand(x, weight, means, stds, *rest)
     if x.is_neg() or context.is_legacy_batched(x):
         return lower(x, weight, means, stds, *rest)
-    if torch.is_grad_enabled() and (x.requires_grad or (weight is not None and weight.requires_grad)):
+    if torch.is_grad_enabled() and (
+        x.requires_grad or (weight is not None and weight.requires_grad)
+    ):
         return Expand.apply(x, weight, means, stds, *rest)
     return run_kernel(x, weight, means, stds, *rest)
 

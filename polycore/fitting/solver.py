@@ -56,7 +56,12 @@ def fit(terms: Basis, alpha: float, run: Runner) -> Model:
             gram = run(passes.gram(frame.design, _width(frame)))[: terms.n_terms]
             solution = _by_gram(frame, penalty, gram)
     if solution is None:
-        if gram is not None and alpha == 0 and summary.count > _MANY_ROWS and np.isfinite(gram).all():
+        if (
+            gram is not None
+            and alpha == 0
+            and summary.count > _MANY_ROWS
+            and np.isfinite(gram).all()
+        ):
             factor = _factor_by_second_gram(frame, gram, run)
         else:
             factor = run(passes.triangle(frame.design, _width(frame)))

@@ -26,7 +26,9 @@ _WIDE_ROW, _LONG_RUN = 2**14, 48
 
 
 def forward(plan: Plan, scaling: Scaling | None, x: np.ndarray, out: np.ndarray) -> None:
-    _Launch(plan, scaling, x, by_column=out.strides[0] < out.strides[1]).run(sweeps.forward, (x, out), slot_sets=1)
+    _Launch(plan, scaling, x, by_column=out.strides[0] < out.strides[1]).run(
+        sweeps.forward, (x, out), slot_sets=1
+    )
 
 
 def jvp(plan: Plan, scaling: Scaling | None, x: np.ndarray, v: np.ndarray, out: np.ndarray) -> None:
@@ -108,7 +110,9 @@ def _run_precise(
     scratch = np.empty((workers, values * rows * 8 + ALIGNMENT), np.uint8)
     tables = program.steps, program.recurrence, np.ascontiguousarray(mapping), program.no_scaling
     operands = x, np.ascontiguousarray(coef), y, *rest, sums
-    _compile(precise.evaluate, _FLOAT64, _FLOAT64, rows)((*tables, scratch, *operands), workers, work)
+    _compile(precise.evaluate, _FLOAT64, _FLOAT64, rows)(
+        (*tables, scratch, *operands), workers, work
+    )
     return sums
 
 
@@ -140,7 +144,13 @@ class _Launch:
     __slots__ = ("dtype", "program", "rows", "scaling", "stored", "work", "workers")
 
     def __init__(
-        self, plan: Plan, scaling: Scaling | None, x: np.ndarray, passes: int = 1, state: int = 0, by_column: bool = False
+        self,
+        plan: Plan,
+        scaling: Scaling | None,
+        x: np.ndarray,
+        passes: int = 1,
+        state: int = 0,
+        by_column: bool = False,
     ) -> None:
         """`passes` is the cost of a term, and `state` the running float64 values of a lane."""
         self.stored, self.scaling, n_rows = x.dtype, scaling, len(x)

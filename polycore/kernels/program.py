@@ -28,7 +28,10 @@ def make_program(plan: Plan, dtype: np.dtype, tiled: bool, by_column: bool = Fal
     panel = _TILE_PANEL_BYTES // (TILE_ROWS * dtype.itemsize) if tiled else _ROW_PANEL
     tiles = 1
     if by_column:
-        panel, tiles = _COLUMN_PANEL, max(_COLUMN_BYTES // (plan.n_slots * TILE_ROWS * dtype.itemsize), 1)
+        panel, tiles = (
+            _COLUMN_PANEL,
+            max(_COLUMN_BYTES // (plan.n_slots * TILE_ROWS * dtype.itemsize), 1),
+        )
     recurrence = _single_runs(plan.recurrence_steps())
     # Degree 2 has the one slot of f0 behind it, where higher degrees have a slot for each input.
     is_second = recurrence[:, 3] == 2

@@ -104,7 +104,10 @@ def forward(slots: Any, operands: Any, tables: Any, start: int, stop: int, worke
     """For a column-major `out` it holds several tiles, to write a long stretch of each column."""
     x, out = operands
     steps = tables[0]
-    panel, height = advance(slots, steps[0, TILES] * steps[0, SLOTS]), steps[0, TILES] * width(slots)
+    panel, height = (
+        advance(slots, steps[0, TILES] * steps[0, SLOTS]),
+        steps[0, TILES] * width(slots),
+    )
     for top in range(start, stop, height):
         bottom, step, own = smaller(top + height, stop), steps[0, OUTPUTS], slots
         for row in range(top, bottom, width(slots)):
