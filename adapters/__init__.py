@@ -1,1 +1,1 @@
-"""Thin adapters for PyTorch, Keras, TensorFlow, scikit-learn and Dask. Each imports only its own."""
+"""Adapters for PyTorch, Keras, TensorFlow, scikit-learn and Dask. Each imports only its own."""

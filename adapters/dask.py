@@ -76,7 +76,8 @@ def _split_unknown(x: da.Array, axis: int, count: int) -> da.Array:
         partial(_piece, axis, count), [*index, x.ndim], x, index, pieces, [x.ndim],
         dtype=x.dtype, meta=np.empty((0,) * (x.ndim + 1), x.dtype),
     )  # fmt: skip
-    name, graph = f"split-{parts.name}", {}
+    name = f"split-{parts.name}"
+    graph: dict[Any, Any] = {}
     for block in np.ndindex(parts.numblocks):
         place = (*block[:axis], block[axis] * count + block[-1], *block[axis + 1 : -1])
         graph[name, *place] = (parts.name, *block)

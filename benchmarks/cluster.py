@@ -45,7 +45,7 @@ def lines() -> Iterator[str]:
         (workers, rows): _measure(workers, rows)
         for workers, rows in [(2, ROWS), (2, ROWS // 10), (1, ROWS // 10)]
     }
-    yield f"\n## `fit`, {INPUTS} inputs at degree {DEGREE}\n\nWorkers have one thread and 1 GB each.\n"
+    yield f"\n## `fit`, {INPUTS} inputs at degree {DEGREE}\n\nEach worker: one thread, 1 GB.\n"
     yield from header("Workers", "Rows", "Expanded matrix", "Time", "Peak memory of all workers")
     for (workers, rows), (elapsed, peak) in runs.items():
         yield row(

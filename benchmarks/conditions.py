@@ -44,7 +44,7 @@ def lines() -> Iterator[str]:
             )
         yield row(rows, duration(cold), duration(warm), verdict(cold <= 3 and warm <= 1))
 
-    yield "\n## Memory\n\nThe peak that `tracemalloc` sees. Targets: the output plus 5%, and 50 MB.\n"
+    yield "\n## Memory\n\nAs `tracemalloc` sees it. Targets: the output plus 5%, and 50 MB.\n"
     yield from header("Call", "Case", "Peak", "Target")
     for case in USUAL + UNUSUAL[-2:]:
         call = partial(polycore.Basis(case.inputs, case.degree).expand, case.points())

@@ -22,7 +22,7 @@ class Library(NamedTuple):
 
 
 def plain_forms(case: Case, library: Library, is_compiled: bool = False) -> dict[str, Form]:
-    """Gather: a product of column gathers of [1, x]. Levels: each degree from slices of the last."""
+    """Gather: a product of gathers of [1, x]. Levels: each degree from slices of the last."""
     terms = case.terms
     depth = max(map(len, terms))
     padded = np.array([[j + 1 for j in term] + [0] * (depth - len(term)) for term in terms])

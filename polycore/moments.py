@@ -43,9 +43,9 @@ def merge(*parts: Moments) -> Moments:
 
 
 def pool(counts: np.ndarray, means: np.ndarray, spreads: np.ndarray) -> Moments:
-    """Groups along the first axis, with counts or weights. Offsets from the first keep a constant term exact."""
+    """Groups along the first axis, with counts or weights."""
     shares = counts / counts.sum()
-    offsets = means - means[0]
+    offsets = means - means[0]  # which keeps a constant term exact
     shift = (shares * offsets).sum(axis=0)
     offsets -= shift
     size = np.maximum(abs(offsets), spreads).max(axis=0, initial=np.finfo(np.float64).tiny)

@@ -92,7 +92,8 @@ class Plan:
         """`polycore.domains.mapping` over `inputs`. No domain gives no columns."""
         if self.options.domain is None:
             return np.empty((3, 0), dtype)
-        return domains.mapping(*np.array(self.options.domain)[:, self.inputs], dtype)
+        low, high = np.array(self.options.domain)[:, self.inputs]
+        return domains.mapping(low, high, dtype)
 
     def term_factors(self) -> tuple[np.ndarray, np.ndarray]:
         """Every term's factors, as arrays (output column, row of `factors`).

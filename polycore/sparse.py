@@ -1,4 +1,4 @@
-"""Expanding CSR input without a plan, whose tables would follow the terms instead of the non-zeros."""
+"""Expanding CSR input without a plan, whose tables would grow with the terms."""
 
 import dataclasses
 from functools import cache, lru_cache

@@ -246,7 +246,7 @@ def test_names():
     assert Basis(1, 2).names(["sepal length"]) == ["sepal length", "sepal length^2"]
     assert Basis(1, 2).names(["area m^2"]) == ["area m^2", "(area m^2)^2"]
     assert Basis(3, 2).names(["a", "b", "a b"])[2:6] == ["(a b)", "a^2", "a b", "a (a b)"]
-    assert Basis(2, (2, 2), family="legendre").names("a b".split()) == [
+    assert Basis(2, (2, 2), family="legendre").names(["a", "b"]) == [
         "P2(a)",
         "P1(a) P1(b)",
         "P2(b)",

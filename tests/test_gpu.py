@@ -72,6 +72,20 @@ def test_polynomial_linear(n, d, degree, outputs):
     assert_same_as_cpu(layer, x, results)
 
 
+@pytest.mark.parametrize("dtype", ["f", "d"])
+@pytest.mark.parametrize(("n", "d", "degree"), [(70_001, 10, 3), (4001, 16, 4), (5, 6, 22)])
+def test_large_jvp_and_evaluate(n, d, degree, dtype):
+    import cupy
+
+    basis, x = Basis(d, degree, family="legendre"), sample((n, d), dtype) / 2
+    for method, other in [
+        (basis.jvp, sample((n, d), dtype, 1)),
+        (basis.evaluate, sample((basis.n_terms, 3), dtype)),
+    ]:
+        expected = method(x.astype(float), other.astype(float))
+        oracle.assert_close(method(cupy.asarray(x), cupy.asarray(other)).get(), expected, dtype)
+
+
 def test_kernels_run_and_never_wait():
     layer, x = PolynomialExpansion(5, 3, "cuda"), random(1000, 5)
     layer.update_standardization(x)

@@ -59,7 +59,8 @@ def test_scikit_learns_own_polynomial_tests(tmp_path):
         PolynomialFeatures._num_combinations = staticmethod(theirs._num_combinations)
         sklearn.preprocessing.PolynomialFeatures = PolynomialFeatures
         module = "sklearn.preprocessing.tests.test_polynomial"
-        sys.exit(pytest.main(["-q", "--tb=line", "-p", "no:cacheprovider", "--pyargs", module, "-k", {selection!r}]))
+        options = ["-q", "--tb=line", "-p", "no:cacheprovider", "-k", {selection!r}]
+        sys.exit(pytest.main([*options, "--pyargs", module]))
         """,
         cwd=tmp_path,
     )

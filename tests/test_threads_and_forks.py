@@ -68,15 +68,14 @@ def test_no_other_library_is_disturbed():
         import numba, numpy as np, torch
         torch.set_num_threads(1)
         def state():
-            return torch.get_num_threads(), warnings.filters[:], random.getstate(), str(np.random.get_state())
+            seeds = random.getstate(), str(np.random.get_state())
+            return torch.get_num_threads(), warnings.filters[:], seeds
         before = state()
-        """.replace("\n        ", "\n")
-        + WORK
-        + """
-work()
-assert state() == before
-multiprocessing.set_start_method("spawn")
-"""
+        import polycore
+        polycore.expand(np.ones((200_000, 4)), 3)
+        assert state() == before
+        multiprocessing.set_start_method("spawn")
+        """
     )
 
 
@@ -86,7 +85,8 @@ def test_import_loads_no_framework():
         + """
 import sys
 work()
-assert not {"torch", "tensorflow", "keras", "sklearn", "dask", "cuda", "numba.cuda"} & set(sys.modules)
+frameworks = {"torch", "tensorflow", "keras", "sklearn", "dask", "cuda", "numba.cuda"}
+assert not frameworks & set(sys.modules)
 """
     )
 

@@ -72,15 +72,16 @@ def rows(estimator: Any, X: Any, accept_sparse: tuple[str, ...] = ()) -> Any:
     scikit-learn's checks take many times longer than expanding a row, so input that plainly
     passes them goes round.
     """
-    names, array = vars(estimator).get("feature_names_in_"), None
+    names = vars(estimator).get("feature_names_in_")
+    array: Any = None
     is_plain = type(X) is np.ndarray or (issparse(X) and X.format in accept_sparse)
     if is_plain and names is None:
         array = X
     elif names is not None and hasattr(X, "to_numpy") and _column_names(X) == names.tolist():
         array = X.to_numpy()
-    if array is not None and array.ndim == 2 and array.shape[0] and array.dtype.kind in "fiub":
-        if array.shape[1] == vars(estimator).get("n_features_in_"):
-            return array
+    is_table = array is not None and array.ndim == 2 and array.dtype.kind in "fiub"
+    if is_table and array.shape[1] == vars(estimator).get("n_features_in_"):
+        return array
     check_is_fitted(estimator)
     checks = {"accept_sparse": accept_sparse or False, "ensure_min_samples": 0}
     if hasattr(X, "columns"):  # a wrong name says more than a wrong count

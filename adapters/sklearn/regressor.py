@@ -14,6 +14,7 @@ from tqdm.auto import tqdm
 from polycore.adapters.sklearn import inputs
 from polycore.adapters.sklearn.features import term_names
 from polycore.fitting import solver
+from polycore.fitting.model import Model
 from polycore.fitting.passes import Pass, Rows
 from polycore.options import whole_number
 
@@ -23,7 +24,7 @@ class CoefficientWarning(UserWarning):
 
 
 class PolynomialRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
-    """The least-squares polynomial, whatever the units, offsets or degree: (n, d) -> (n,) or (n, k).
+    """The least-squares polynomial, in any units and at any degree: (n, d) -> (n,) or (n, k).
 
     It streams the rows, so memory does not grow with them, and needs no scaling of the inputs.
 
@@ -48,6 +49,9 @@ class PolynomialRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
     >>> model.equation()
     'y = 4040100 - 4020 x0 + x0^2'
     """
+
+    _model: Model
+    _is_single: bool  # y was a vector
 
     def __init__(
         self,

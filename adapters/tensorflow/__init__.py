@@ -2,7 +2,7 @@
 
 from polycore.extras import requires
 
-with requires("tensorflow"):
+with requires("keras"):
     from polycore.adapters.tensorflow.function import expand
 
 __all__ = ["expand"]

@@ -84,7 +84,7 @@ def _needs_lowering(g: Tensor) -> bool:
 
 
 class Expand(torch.autograd.Function):
-    """It keeps the statistics as they were, because they may be updated before the backward pass."""
+    """It keeps the statistics as they were, since they may change before the backward pass."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor | None, *rest: Any) -> Tensor:

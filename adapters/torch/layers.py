@@ -185,6 +185,8 @@ class PolynomialLinear(_StandardizedTerms):
     torch.Size([10, 4])
     """
 
+    bias: Tensor | None
+
     def __init__(
         self,
         n_features: int,

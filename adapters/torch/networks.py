@@ -53,7 +53,7 @@ class FullyConnected(nn.Module):
 
 
 class PolynomialNetwork(nn.Module):
-    """A `PolynomialExpansion` (`.poly`) in front of any module (`.subnetwork`): (..., d) -> its output.
+    """A `PolynomialExpansion` (`.poly`) in front of any module (`.subnetwork`), for (..., d).
 
     The subnetwork takes `PolynomialExpansion.expanded_features(order, input_features)` inputs.
     The options are those of `PolynomialExpansion`.

@@ -41,7 +41,7 @@ class _Exported:
 
 class _CpuSpace:
     most_fused_outputs, block_size = HOST.most_fused_outputs, HOST.block_size
-    xp = torch
+    xp: Any = torch
 
     def empty(self, shape: tuple[int, ...], like: Tensor) -> Tensor:
         if math.prod(shape) < _HUGE_PAGE_VALUES:
@@ -58,7 +58,7 @@ class _CpuSpace:
 
 
 class _CudaSpace(GpuSpace):
-    xp = torch
+    xp: Any = torch
 
     def __init__(self, device: int, stream: int) -> None:
         super().__init__(device, stream)

@@ -23,8 +23,7 @@ def from_coefficients(plan: Plan, coef: np.ndarray) -> Polynomial:
 
 def to_floats(values: np.ndarray) -> np.ndarray:
     """Correctly rounded, with infinity for what float64 cannot hold."""
-    largest = Fraction(np.finfo(np.float64).max)
-    fits = abs(values) <= largest
+    fits = abs(values) <= np.array(int(np.finfo(np.float64).max), object)
     return np.where(
         fits, np.where(fits, values, 0).astype(float), np.where(values > 0, np.inf, -np.inf)
     )

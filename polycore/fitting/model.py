@@ -88,7 +88,8 @@ class Model:
     @cached_property
     def raw_basis(self) -> Basis:
         """The terms that were asked for."""
-        return Basis(**self.basis.arguments() | {"family": "power", "domain": None})
+        plain: dict[str, Any] = {"family": "power", "domain": None}
+        return Basis(**self.basis.arguments() | plain)
 
     @cached_property
     def raw_coef(self) -> np.ndarray:
@@ -100,7 +101,7 @@ class Model:
 
     @cached_property
     def _raw_shares(self) -> np.ndarray:
-        """(k, P): the most that each raw term adds on the training ranges, over the targets' spread."""
+        """(k, P): the most that a raw term adds on the training ranges, over y's spread."""
         low, high = self.y_range
         spread = np.maximum(high - low, _FAITHFUL * np.maximum(-low, high))
         with np.errstate(all="ignore"):

@@ -39,9 +39,9 @@ class Pass(NamedTuple):
     def _tile_states(self, rows: Rows, advance: Callable[[int], object]) -> Iterable[Any]:
         for start in range(0, len(rows.x), self.tile_rows):
             span = slice(start, start + self.tile_rows)
-            x, y = (np.require(part[span], np.float64, "AE") for part in rows[:2])
+            x, y = (np.require(part[span], np.float64, ["A", "E"]) for part in rows[:2])
             w, count = (
-                None if rows.w is None else np.require(rows.w[span], np.float64, "AE"),
+                None if rows.w is None else np.require(rows.w[span], np.float64, ["A", "E"]),
                 len(x),
             )
             if w is not None and not (w.min() > 0 and w.max() < np.inf):
@@ -64,7 +64,7 @@ def _check_finite(x: np.ndarray, y: np.ndarray) -> None:
 
 
 class Summary(NamedTuple):
-    count: int
+    n_rows: int
     weight: float
     x_range: np.ndarray  # (2, d)
     y_range: np.ndarray  # (2, k)
@@ -92,7 +92,7 @@ def _merge_summaries(a: Summary, b: Summary) -> Summary:
         for first, second in ((a.x_range, b.x_range), (a.y_range, b.y_range))
     )
     x_moments = a.x_moments and b.x_moments and moments.merge(a.x_moments, b.x_moments)
-    return Summary(a.count + b.count, a.weight + b.weight, x_range, y_range, x_moments)
+    return Summary(a.n_rows + b.n_rows, a.weight + b.weight, x_range, y_range, x_moments)
 
 
 Design = Callable[[Rows], np.ndarray]  # weighted rows of [terms, targets]
@@ -114,11 +114,11 @@ def triangle(design: Design, width: int) -> Pass:
     return Pass("qr", partial(_triangle, design), _merge_triangles, tile_rows)
 
 
-def _triangle(design: Design, rows: Rows) -> np.ndarray:
+def _triangle(design: Design, rows: Rows) -> Any:
     return np.linalg.qr(design(rows), mode="r")
 
 
-def _merge_triangles(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+def _merge_triangles(a: np.ndarray, b: np.ndarray) -> Any:
     return np.linalg.qr(np.concatenate([a, b]), mode="r")
 
 

@@ -51,7 +51,7 @@ def fit(terms: Basis, alpha: float, run: Runner) -> Model:
     penalty[: terms.options.include_bias] = 0
 
     solution = gram = None
-    if summary.count >= frame.is_free.sum() > 0:
+    if summary.n_rows >= frame.is_free.sum() > 0:
         with np.errstate(all="ignore"):  # whatever overflows here is left to QR
             gram = run(passes.gram(frame.design, _width(frame)))[: terms.n_terms]
             solution = _by_gram(frame, penalty, gram)
@@ -59,7 +59,7 @@ def fit(terms: Basis, alpha: float, run: Runner) -> Model:
         if (
             gram is not None
             and alpha == 0
-            and summary.count > _MANY_ROWS
+            and summary.n_rows > _MANY_ROWS
             and np.isfinite(gram).all()
         ):
             factor = _factor_by_second_gram(frame, gram, run)

@@ -95,7 +95,7 @@ def _emit_larger_size(builder: Any, size: Any, value: Any) -> Any:
 weigh = _elementwise(_emit_weigh)
 # max(size, abs(value))
 larger_size = _elementwise(_emit_larger_size)
-# The only relaxed arithmetic: `plus(total, times(a, b))` may fuse, and be summed in any fixed order.
+# The only relaxed arithmetic: `plus(total, times(a, b))` may fuse, and sum in any fixed order.
 times = _elementwise(lambda builder, a, b: builder.fmul(a, b, flags=["contract"]))
 plus = _elementwise(lambda builder, a, b: builder.fadd(a, b, flags=["contract", "reassoc"]))
 

@@ -26,15 +26,15 @@ _LONGEST_PREFETCHED_ROW = 4096  # bytes; a tile of longer rows would not stay in
 def _transpose_quads(builder: Any, vectors: list[Any]) -> list[Any]:
     """Four vectors, with each group of four lanes transposed: the cheapest shuffles there are."""
 
-    def mix(first: Any, second: Any, picks: tuple[int, ...]) -> Any:
+    def mix(pair: list[Any], picks: tuple[int, ...]) -> Any:
         order = [quad + p % 4 + p // 4 * _ROWS for quad in range(0, _ROWS, 4) for p in picks]
-        return shuffle(builder, first, second, order)
+        return shuffle(builder, pair[0], pair[1], order)
 
     low, high = (
-        [mix(*vectors[at : at + 2], picks) for at in (0, 2)]
+        [mix(vectors[at : at + 2], picks) for at in (0, 2)]
         for picks in ((0, 4, 1, 5), (2, 6, 3, 7))
     )
-    return [mix(*pair, picks) for pair in (low, high) for picks in ((0, 1, 4, 5), (2, 3, 6, 7))]
+    return [mix(pair, picks) for pair in (low, high) for picks in ((0, 1, 4, 5), (2, 3, 6, 7))]
 
 
 def _join(builder: Any, vectors: list[Any]) -> Any:

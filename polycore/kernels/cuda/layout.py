@@ -43,11 +43,11 @@ class Tiling(NamedTuple):
     plan: Plan
     rows: int
     itemsize: int  # of the arithmetic
-    count: int  # outputs of an evaluation
+    outputs: int  # of an evaluation
 
     def by_column(self, slot_sets: int, written: int) -> Layout:
         """`written` is the size of an output value, or 0 for a kernel that keeps running sums."""
-        pitch, terms = slot_sets * self.plan.n_slots + self.count, self.plan.n_terms
+        pitch, terms = slot_sets * self.plan.n_slots + self.outputs, self.plan.n_terms
         is_roomy = written == 2 or terms > _WIDE_ROW
         values = _MANY_VALUES if is_roomy or not written else _FEW_VALUES
         threads = self.gpu.threads * (2 if is_roomy and written else 1)
@@ -75,12 +75,14 @@ class Tiling(NamedTuple):
         """The columns of the gradient that the backward sweep holds at once, and `is_wide`."""
         terms, threads = self.plan.n_terms, self.gpu.threads
         most = _PANEL_BYTES_PER_THREAD * threads // self.itemsize
-        is_wide = self._overflows(program.transposed_size(self.plan, min(most, terms)) + self.count)
+        is_wide = self._overflows(
+            program.transposed_size(self.plan, min(most, terms)) + self.outputs
+        )
         most = _WIDE_PANEL_PER_THREAD * threads if is_wide else most
         return _ceil(terms, _ceil(terms, most)), is_wide
 
     def backward(self, panel: int, is_wide: bool, quads: int, phases: int) -> Layout:
-        pitch = quads + self.count
+        pitch = quads + self.outputs
         return self._finish(self._groups(pitch), pitch, is_wide, {"panel": panel, "phases": phases})
 
     def _overflows(self, pitch: int) -> bool:
@@ -120,7 +122,7 @@ class Tiling(NamedTuple):
             groups=groups,
             stride=groups,
             pitch=pitch,
-            count=self.count,
+            outputs=self.outputs,
         )._replace(**own)
         tile_values = 4 * groups * pitch
         bands, rest = divmod(self.rows, 4 * sizes.stride)

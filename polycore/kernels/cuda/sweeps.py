@@ -10,12 +10,12 @@ from polycore.kernels.cuda.program import SEGMENT, WARP
 from polycore.kernels.cuda.quads import add, get, put, same, scale
 from polycore.kernels.cuda.tiles import (
     Build,
-    Sizes,
-    product,
     Matrix,
+    Sizes,
     column_of,
     first_row,
     has_row,
+    product,
     split,
     tangent,
     tile_functions,
@@ -53,7 +53,7 @@ def over_tiles(do_tile: Any, fixed: tuple[int, ...] | None) -> Any:
             Matrix(operands[3].data, steps[3], 1),
             operands[4],
         )
-        whole, ragged = Sizes(*((given.rows, 1) + constants)), Sizes(*((given.rows, 0) + constants))
+        whole, ragged = Sizes(given.rows, 1, *constants), Sizes(given.rows, 0, *constants)
         tile = u32(cuda.blockIdx.x)
         while first_row(whole, tile) < whole.rows:
             first = first_row(whole, tile)
@@ -235,7 +235,7 @@ def weight_gradient(build: Build) -> Any:
         operands: Any,
     ) -> None:
         sums, one = operands[4], memory[4 * origin]
-        at = sizes.count * sizes.terms * (cuda.blockIdx.x * sizes.period + group) + column
+        at = sizes.outputs * sizes.terms * (cuda.blockIdx.x * sizes.period + group) + column
         totals = cuda.local.array(MOST_OUTPUTS, real)
         for output in range(MOST_OUTPUTS):
             totals[output] = 0
@@ -243,14 +243,14 @@ def weight_gradient(build: Build) -> Any:
             base = u32(origin + group * sizes.pitch)
             value = term(memory, base, pair, statistics, one)
             for output in range(MOST_OUTPUTS):
-                if output < sizes.count:
+                if output < sizes.outputs:
                     owed = get(memory, base + sizes.slots + output)
                     for k in range(4):
                         if has_row(sizes, first, group, k):
                             totals[output] += value[k] * owed[k]
             group = u32(group + sizes.period)
         for output in range(MOST_OUTPUTS):
-            if output < sizes.count:
+            if output < sizes.outputs:
                 sums[at + output * sizes.terms] += totals[output]
 
     return _by_column(build, prepare, visit)
@@ -260,8 +260,8 @@ def _output_holder(read: Any) -> Any:
     @device_function
     def hold(memory: Any, at: int, sizes: Sizes, first: int, g: Any) -> None:
         """Copies the tile's rows of the few columns of g to each group's memory."""
-        for item in range(cuda.threadIdx.x, sizes.groups * sizes.count, sizes.threads):
-            group, output = split(item, sizes.count)
+        for item in range(cuda.threadIdx.x, sizes.groups * sizes.outputs, sizes.threads):
+            group, output = split(item, sizes.outputs)
             put(memory, at + group * sizes.pitch + output, read(g, sizes, first, group, output))
         cuda.syncthreads()
 
@@ -289,7 +289,7 @@ def evaluate(build: Build, outputs: int) -> Any:
         partials = u32(base + sizes.slots + part * outputs)
         totals = cuda.local.array(n_totals, real)
         fill_slots(memory, origin, tables, sizes, first, x, None)
-        for lowest in range(0, sizes.count, outputs):
+        for lowest in range(0, sizes.outputs, outputs):
             for output in range(outputs):
                 put(totals, output, same(real(0)))
             column, one = part, memory[4 * origin]
@@ -297,7 +297,7 @@ def evaluate(build: Build, outputs: int) -> Any:
                 pair = unpack(tables.outputs[column])
                 value = term(memory, base, pair, statistics_of(scaling, sizes, column), one)
                 for output in range(outputs):
-                    row = min(lowest + output, sizes.count - 1)
+                    row = min(lowest + output, sizes.outputs - 1)
                     weight = real(
                         weights.data[row * weights.row_step + column * weights.column_step]
                     )
@@ -316,7 +316,7 @@ def evaluate(build: Build, outputs: int) -> Any:
                         put(totals, output, add(get(totals, output), other))
                 left = kept
             for output in range(outputs):
-                if part == 0 and lowest + output < sizes.count:
+                if part == 0 and lowest + output < sizes.outputs:
                     write(out, sizes, first, group, lowest + output, get(totals, output))
             cuda.syncthreads()
 
@@ -342,8 +342,8 @@ def vjp(build: Build, is_evaluation: bool) -> Any:
         g, weights = operands[1], operands[2]
         if not is_evaluation:
             return read(g, sizes, first, group, column)
-        total, held = same(real(0)), origin + (group + 1) * sizes.pitch - sizes.count
-        for output in range(sizes.count):
+        total, held = same(real(0)), origin + (group + 1) * sizes.pitch - sizes.outputs
+        for output in range(sizes.outputs):
             weight = real(weights.data[output * weights.row_step + column * weights.column_step])
             total = add(total, scale(get(memory, held + output), weight))
         return total
@@ -408,7 +408,7 @@ def vjp(build: Build, is_evaluation: bool) -> Any:
             put(memory, origin + group * sizes.pitch + sizes.slots + slot, same(real(0)))
             item = u32(item + sizes.threads)
         if is_evaluation:
-            hold_outputs(memory, origin + sizes.pitch - sizes.count, sizes, first, g)
+            hold_outputs(memory, origin + sizes.pitch - sizes.outputs, sizes, first, g)
         load_panel(memory, origin, sizes, scaling, first, 0, operands)
         fill_helpers(memory, origin, tables, sizes, None)
         for phase in range(sizes.phases):

@@ -27,7 +27,7 @@ from polycore.kernels.cuda.quads import (
 )
 from polycore.kernels.cuda.toolkit import cuda, device_function
 
-u32 = np.uint32
+u32: Any = np.uint32
 
 
 class Build(NamedTuple):
@@ -65,7 +65,7 @@ class Sizes(NamedTuple):
     span: Any = 0  # of the period * terms places in a period, one block takes this many
     alignment: Any = 0  # of the places that a block starts at
     panel: Any = 0  # columns of the gradient that the backward sweep holds at once
-    count: Any = 0  # outputs of an evaluation
+    outputs: Any = 0  # outputs of an evaluation
     phases: Any = 0
 
 
