@@ -8,7 +8,7 @@ import numpy as np
 
 from polycore import lowered, moments
 from polycore.basis import Basis
-from polycore.checks import check_points, not_real
+from polycore.checks import check_points, check_unmasked, not_real
 from polycore.extras import requires
 from polycore.formats import FORMAT, check_format
 from polycore.moments import Moments
@@ -151,9 +151,17 @@ class PolynomialExpansion(keras.layers.Layer):
             raise not_real("x", dtype)
         return "float64" if dtype == "float64" else self.variable_dtype
 
+    def __call__(self, x: Any, *args: Any, **kwargs: Any) -> Any:
+        if isinstance(x, np.ndarray):  # Keras would drop the mask
+            check_unmasked("x", x)
+        return super().__call__(x, *args, **kwargs)
+
     def call(self, x: Any) -> Any:
         dtype = self._output_dtype(x)
-        x = ops.cast(x, "float64" if dtype == "float64" else "float32")
+        is_wide = dtype == "float64" or (
+            self._needs_float64 and keras.backend.is_int_dtype(x.dtype)
+        )
+        x = ops.cast(x, _widest_float() if is_wide else "float32")
         means, stds = self.means.value, self.stds.value
         if _BACKEND == "tensorflow":
             from polycore.adapters.tensorflow import expand

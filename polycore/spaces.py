@@ -4,7 +4,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from polycore.checks import not_real
+from polycore.checks import check_unmasked, not_real
 from polycore.kernels import cpu
 from polycore.plan import Plan
 
@@ -70,14 +70,13 @@ class HostSpace:
             )
         except ValueError as error:
             raise ValueError(f"{name} is not a rectangular array: {error}") from error
-        if np.ma.is_masked(array):
-            raise ValueError(
-                f"{name} has masked entries, expected none; {name}.filled(np.nan) would carry "
-                "them into the terms that contain them"
-            )
+        check_unmasked(name, array)
         array = np.asarray(array)
         if array.dtype == object:
-            array = _from_objects(name, array)
+            # pandas marks gaps with objects of its own.
+            array = _from_objects(
+                name, np.where(value.isna(), np.nan, array) if hasattr(value, "isna") else array
+            )
         return np.require(array, float_dtype(name, array.dtype), "A")
 
     def check_out(self, out: Any, x: Array) -> None:

@@ -50,7 +50,7 @@ def lowest(requirements):
 @pytest.mark.parametrize("source", ["wheel", "git"])
 @pytest.mark.parametrize("extra", PROJECT["optional-dependencies"])
 def test_each_extra_alone(extra, source, wheel, folder):
-    url = wheel.as_uri() if source == "wheel" else f"git+{ROOT.as_uri()}"
+    url = wheel.as_uri() if source == "wheel" else f"git+file://localhost{ROOT}"
     pins = ["torch==2.13.0"] * (extra == "torch")
     python = new_environment(folder / "environment", f"{PROJECT['name']}[{extra}] @ {url}", *pins)
     run_python(USES[extra], python=python, cwd=folder)

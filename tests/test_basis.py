@@ -143,6 +143,11 @@ def test_containers_give_what_a_clean_array_gives(wrap):
     np.testing.assert_array_equal(basis.vjp(wrap(x), wrap(g)), basis.vjp(x, g))
 
 
+def test_gaps_in_nullable_columns_are_nan():
+    frame = pd.DataFrame({"a": pd.array([None], "Int64"), "b": [2.0]})
+    np.testing.assert_array_equal(polycore.expand(frame, 2), [[np.nan, 2, np.nan, np.nan, 4]])
+
+
 def test_broadcast_and_memory_mapped_input(tmp_path):
     basis, x = Basis(3, 2), np.broadcast_to([2.0, 3.0, 5.0], (150, 3))
     np.save(tmp_path / "x.npy", x)

@@ -161,6 +161,11 @@ class TestHardStandardization:
         means, stds = oracle.statistics(x, degree=degree)
         assert_close(expansion.expand(x), (oracle.expand(x, degree=degree) - means) / stds, "f")
 
+    def test_large_integers(self, interface):
+        expansion, x = interface(1, degree=1), 1_700_000_000 + np.arange(3, dtype=np.int32)[:, None]
+        expansion.update(x)
+        assert_allclose(expansion.expand(x), column(-1.2247, 0, 1.2247), atol=1e-4)
+
     def test_tiny_values(self, interface):
         expansion, x = interface(1, degree=1), column(1e-9, 2e-9, 3e-9)
         expansion.update(x)

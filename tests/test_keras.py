@@ -127,6 +127,11 @@ def test_adapting_after_predicting_takes_effect():
     assert_close(model.predict(X, verbose=0).std(axis=0), np.ones(9), "f")
 
 
+def test_masked_entries_are_refused():
+    with pytest.raises(ValueError, match="masked"):
+        PolynomialExpansion(2)(np.ma.masked_equal([[1.0, 2.0]], 2))
+
+
 def test_a_bad_first_batch_leaves_the_layer_unbuilt():
     layer = PolynomialExpansion(2)
     for data, message in [(X * np.nan, "NaN"), (iter([]), "no batches")]:

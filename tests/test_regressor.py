@@ -92,17 +92,60 @@ def test_twelve_digits_however_large_the_residuals(noise):
     assert_exact_fit(x / 3.5 - 8.8, sample(21), degree=10, digits=13)
 
 
-@pytest.mark.parametrize("x", [np.vstack([LINE[1:], [[1e6]]]), 1e-5 * LINE + 1 + (LINE > 2)])
-def test_a_condition_number_near_1e24_leaves_seven_of_32_digits(x):
-    terms = oracle.list_terms(1, 5, include_bias=True)
+@pytest.mark.parametrize(
+    ("x", "degree"),
+    [
+        (np.vstack([LINE[1:], [[1e6]]]), 5),
+        (1e-5 * LINE + 1 + (LINE > 2), 5),
+        (np.vstack([sample((59, 2)), [9_999_999] * 2]), (2, 3)),
+    ],
+)
+def test_a_condition_number_near_1e23_leaves_seven_of_32_digits(x, degree):
+    terms = oracle.list_terms(x.shape[1], degree, include_bias=True)
     coef, _ = rational.least_squares(x, sample(60), terms)
-    model = PolynomialRegressor(5).fit(x, sample(60))
+    model = PolynomialRegressor(degree).fit(x, sample(60))
     assert_allclose(model.predict(x), rational.predict(x, terms, coef), atol=1e-7)
 
 
 def test_beyond_32_digits_it_says_so():
     with pytest.warns(RuntimeWarning, match="too nearly dependent"):
         PolynomialRegressor(25).fit(np.exp(3 * LINE), sample(60))
+
+
+UNIT = np.random.default_rng(0).random((60, 2))
+
+
+def test_a_huge_weight_drops_no_term():
+    assert_exact_fit(UNIT, sample(60), np.append(1e30, np.ones(59)), degree=2)
+
+
+@pytest.mark.parametrize("x", [np.vstack([UNIT[1:], [1e9] * 2]), UNIT[:, :1] + UNIT * [0, 1e-9]])
+def test_terms_dropped_across_a_wide_gap_are_reported(x):
+    with pytest.warns(RuntimeWarning, match="too nearly dependent"):
+        PolynomialRegressor(4).fit(x, sample(60))
+
+
+@pytest.mark.parametrize("degree", [1, 2, 3])
+@pytest.mark.parametrize("offset", [0, 280])
+def test_dependence_up_to_float32_rounding(degree, offset):
+    celsius = (UNIT[:, :1] * 30 + offset).astype(np.float32)
+    model = PolynomialRegressor(degree).fit(
+        x := np.hstack([celsius, celsius * 1.8 + 32]), sample(60)
+    )
+    assert model.rank_ == degree
+    alone = PolynomialRegressor(degree).fit(celsius, sample(60))
+    assert_allclose(model.gradient(x) @ [1, 1.8], alone.gradient(celsius)[:, 0], atol=1e-5)
+
+
+def test_powers_of_a_binary_input_get_no_coefficient():
+    x = np.column_stack([UNIT, UNIT[:, 0] > 0.5])
+    assert (
+        PolynomialRegressor(3).fit(x, 1 + x[:, 0] * x[:, 1] + 2 * x[:, 2]).equation()
+        == "y = 1 + 2 x2 + x0 x1"
+    )
+    # Each tile of these rows holds two values, but the input has three.
+    x = np.repeat([0.0, 1, 1, 2], 2**16)[:, None]
+    assert PolynomialRegressor(2).fit(x, x[:, 0] ** 2).equation() == "y = x0^2"
 
 
 def test_known_fits():

@@ -27,6 +27,8 @@ def test_sizes_and_no_parameters():
     assert PolynomialExpansion.expanded_features(2, 3) == layer.n_expanded_features == 9
     assert not list(layer.parameters())
     assert layer(torch.tensor([2, 3, 5])).dtype == torch.float32
+    layer.update_standardization(large := 1_700_000_000 + torch.tensor([[0] * 3, [2] * 3]))
+    assert_close(layer(large)[:, 0], torch.tensor([-1.0, 1.0]))
 
 
 def test_updates_go_on_after_a_state_dict_round_trip(x):

@@ -46,12 +46,12 @@ def numbers(name: str, value: Any, **checks: Any) -> Any:
         )
         if any(getattr(dtype, "kind", None) == "c" for dtype in dtypes):
             raise TypeError(f"Complex data not supported: {name} must hold real numbers")
-        # Nullable columns of numbers need a float type to turn their gaps into NaN.
-        is_nullable = any(hasattr(dtype, "na_value") for dtype in dtypes) and all(
-            getattr(dtype, "kind", "O") in "fiub" for dtype in dtypes
-        )
-        dtype = np.float64 if is_nullable else None
-        array = check_array(value, dtype=dtype, ensure_all_finite=False, input_name=name, **checks)
+        is_pandas = hasattr(value, "isna") and not hasattr(value, "sparse")
+        if is_pandas and not all(
+            isinstance(each, np.dtype) and each.kind in "fiub" for each in dtypes
+        ):
+            value = HOST.floats(name, value)
+        array = check_array(value, dtype=None, ensure_all_finite=False, input_name=name, **checks)
         return array if array.dtype.kind in "fiub" or issparse(array) else HOST.floats(name, array)
 
 

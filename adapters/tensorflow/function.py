@@ -12,7 +12,7 @@ from polycore import lowered, operations
 from polycore.adapters.tensorflow import context
 from polycore.adapters.tensorflow.arrays import run_kernel
 from polycore.basis import Basis
-from polycore.checks import check_points, not_real
+from polycore.checks import check_points, check_unmasked, not_real
 from polycore.plan import Plan
 from polycore.scaling import Scaling
 
@@ -64,6 +64,10 @@ def expand(x: Any, basis: Basis, *, statistics: Any = None, lowered: bool = Fals
 
 
 def _accept(x: Any, n_features: int) -> tf.Tensor:
+    if isinstance(x, tf.RaggedTensor | tf.SparseTensor):
+        raise TypeError(f"x is a {type(x).__name__}, expected a dense tensor")
+    if isinstance(x, np.ndarray):
+        check_unmasked("x", x)
     x = tf.convert_to_tensor(x)
     if not (x.dtype.is_floating or x.dtype.is_integer or x.dtype.is_bool):
         raise not_real("x", x.dtype.name)

@@ -54,8 +54,9 @@ def apply(
     layer_dtype: torch.dtype,
 ) -> Tensor:
     """The standardized terms of x, through a linear map if there is a (weight, bias)."""
-    # Integers are not rounded to half precision on the way in.
-    given, x = x, accept(x, key, torch.float32 if layer_dtype in _HALVES else layer_dtype)
+    # Integers lose no more on the way in than the arithmetic would.
+    is_wide = needs_float64 or layer_dtype == torch.float64
+    given, x = x, accept(x, key, torch.float64 if is_wide else torch.float32)
     result_dtype = x.dtype if x is given or given.is_floating_point() else layer_dtype
     weight, bias = linear or (None, None)
     held = means if weight is None else weight

@@ -17,7 +17,12 @@ class Frame(NamedTuple):
     domain: domains.Domain
     mapping: np.ndarray
     y_center: np.ndarray
-    is_free: np.ndarray  # by term; the others hold an input that never varies, and stay 0
+    is_free: np.ndarray  # by term; the others repeat lower terms on this data, and stay 0
+
+    @property
+    def width(self) -> int:
+        """The columns of the design."""
+        return self.basis.n_terms + len(self.y_center)
 
     def design(self, rows: Rows) -> np.ndarray:
         """Weighted rows of the terms and the centered targets."""
@@ -73,24 +78,22 @@ def _weigh(tile: np.ndarray, rows: Rows) -> np.ndarray:
 def choose_frame(terms: Basis, summary: Summary) -> Frame:
     """Chebyshev's polynomials over the ranges, or for a ridge the powers of standardized inputs."""
     (low, high), can_shift = summary.x_range, _can_shift(terms.options)
-    is_constant = can_shift & (low == high)
+    # An input with m values makes its powers from m on redundant.
+    redundant_from = np.where(can_shift & (low == high), 1, np.inf)
     if summary.x_moments is None:
-        size = np.maximum(-low, high)
-        family = "chebyshev" if can_shift.all() else "power"
+        size, family = np.maximum(-low, high), "chebyshev" if can_shift.all() else "power"
+        redundant_from[can_shift & summary.is_binary & (low < high)] = 2
     else:
         _, mean, deviation = summary.x_moments
-        low, high, size, family = (
-            mean - deviation,
-            mean + deviation,
-            np.hypot(mean, deviation),
-            "power",
-        )
+        low, high = mean - deviation, mean + deviation
+        size, family = np.hypot(mean, deviation), "power"
     domain = domains.widened(np.where(can_shift, low, -size), np.where(can_shift, high, size))
     basis = Basis(**terms.arguments(), family=family)
     is_free = np.ones(terms.n_terms, bool)
-    if is_constant.any():
+    if np.isfinite(redundant_from).any():
         columns, factors = basis.plan.term_factors()
-        is_free[columns[is_constant[basis.plan.factors[factors, 0]]]] = False
+        inputs, exponents = basis.plan.factors[factors].T
+        is_free[columns[exponents >= redundant_from[inputs]]] = False
     y_center = (summary.y_range / 2).sum(axis=0) * terms.options.include_bias
     return Frame(basis, domain, domains.mapping(*domain, np.float64), y_center, is_free)
 

@@ -68,6 +68,7 @@ class Summary(NamedTuple):
     weight: float
     x_range: np.ndarray  # (2, d)
     y_range: np.ndarray  # (2, k)
+    is_binary: np.ndarray  # by input: it only takes the two ends of its range
     x_moments: Moments | None
 
 
@@ -81,9 +82,12 @@ def _summarize(with_moments: bool, rows: Rows) -> Summary:
     x, y = np.asfortranarray(rows.x), np.asfortranarray(rows.y)
     x_range, y_range = (np.array([part.min(axis=0), part.max(axis=0)]) for part in (x, y))
     _check_finite(x_range, y_range)
+    is_binary = ((x[:16] == x_range[0]) | (x[:16] == x_range[1])).all(axis=0)
+    for column in np.flatnonzero(is_binary):
+        is_binary[column] = (x[:, column] == x_range[:, column, None]).any(axis=0).all()
     w = np.ones((len(x), 1)) if rows.w is None and with_moments else rows.w
     x_moments = moments.pool(w, x, np.zeros(1)) if with_moments and w is not None else None
-    return Summary(len(x), len(x) if w is None else w.sum(), x_range, y_range, x_moments)
+    return Summary(len(x), len(x) if w is None else w.sum(), x_range, y_range, is_binary, x_moments)
 
 
 def _merge_summaries(a: Summary, b: Summary) -> Summary:
@@ -91,8 +95,10 @@ def _merge_summaries(a: Summary, b: Summary) -> Summary:
         np.array([np.minimum(first[0], second[0]), np.maximum(first[1], second[1])])
         for first, second in ((a.x_range, b.x_range), (a.y_range, b.y_range))
     )
+    ends = np.concatenate([a.x_range, b.x_range])
+    is_binary = a.is_binary & b.is_binary & (ends == x_range[:, None]).any(axis=0).all(axis=0)
     x_moments = a.x_moments and b.x_moments and moments.merge(a.x_moments, b.x_moments)
-    return Summary(a.n_rows + b.n_rows, a.weight + b.weight, x_range, y_range, x_moments)
+    return Summary(a.n_rows + b.n_rows, a.weight + b.weight, x_range, y_range, is_binary, x_moments)
 
 
 Design = Callable[[Rows], np.ndarray]  # weighted rows of [terms, targets]
