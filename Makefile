@@ -28,10 +28,9 @@ test: lint
 	KERAS_BACKEND=jax $(PYTEST) tests/test_keras.py
 	KERAS_BACKEND=tensorflow $(PYTEST) -n 2
 
-GPU_TESTS = -m gpu tests/test_gpu.py tests/test_contract.py tests/test_cuda_kernels.py
-
 test-gpu: $(READY)
-	POLYCORE_REQUIRE_GPU=1 $(PYTEST) -n auto --maxprocesses 8 $(GPU_TESTS) tests/test_manual.py
+	POLYCORE_REQUIRE_GPU=1 $(PYTEST) -n auto --maxprocesses 8 -m gpu \
+		tests/test_gpu.py tests/test_contract.py tests/test_cuda_kernels.py tests/test_manual.py
 
 sanitize: $(READY)
 	for tool in memcheck racecheck; do \

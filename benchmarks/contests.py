@@ -103,12 +103,13 @@ def numpy_update(case: Case) -> Contest:
     from sklearn.preprocessing import StandardScaler
 
     x, basis = case.points(), _basis(case)
+    first = case.terms.index((0,))  # past any bias, whose mean we leave at 0
     calls: dict[str, Call] = {
-        name: partial(lambda expand: StandardScaler().partial_fit(expand()).mean_, expand)
+        name: partial(lambda expand: StandardScaler().partial_fit(expand()).mean_[first:], expand)
         for name, expand in _sklearn_expansions(case, x).items()
     }
     expected = x[:, :1].mean(axis=0, dtype=float)
-    return Contest(lambda: polycore.Standardizer(basis).update(x).means, calls, expected)
+    return Contest(lambda: polycore.Standardizer(basis).update(x).means[first:], calls, expected)
 
 
 def _then_dot(case: Case, x: np.ndarray, coef: np.ndarray) -> dict[str, Call]:

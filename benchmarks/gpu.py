@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from functools import partial
 
 import cupy
+import jax
 import numpy as np
 import torch
 
@@ -24,13 +25,20 @@ def full(case: Case) -> Case:
     return case._replace(rows=2**28 // len(case.terms))
 
 
+def _wait_for_jax(result: object) -> None:
+    """JAX runs on a stream of its own, which torch's events do not see."""
+    if isinstance(result, jax.Array):
+        result.block_until_ready()
+
+
 def event_clock(call: Call, repeats: int) -> float:
     """One call goes ahead, so that the card is busy while the host prepares the timed ones."""
     start, stop = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
-    call()
+    _wait_for_jax(call())
     start.record()
     for _ in range(repeats + 4):
-        call()
+        result = call()
+    _wait_for_jax(result)
     stop.record()
     stop.synchronize()
     return start.elapsed_time(stop) / 1000 / (repeats + 4)
@@ -47,6 +55,15 @@ def _fastest(call: Call) -> float:
     return float(np.median([event_clock(call, 5) for _ in range(5)]))
 
 
+def _jax_step(form: rivals.Form, x: jax.Array, g: jax.Array) -> Call:
+    @jax.jit
+    def step(x: jax.Array, g: jax.Array) -> tuple[jax.Array, jax.Array]:
+        terms, pull_back = jax.vjp(form, x)
+        return terms, pull_back(g)[0]
+
+    return lambda: step(x, g)[1]
+
+
 def _shape_rows(case: Case) -> tuple[str, str, str]:
     layer, (x, g), forms = (
         contests.torch_layer(case, "cuda"),
@@ -56,8 +73,13 @@ def _shape_rows(case: Case) -> tuple[str, str, str]:
     head = x[:CHECKED_ROWS].cpu().numpy()
     terms = oracle.expand(head, **case.options)
     calls: dict[str, Call] = {name: partial(form, x) for name, form in forms.items()}
+    jitted = {name: jax.jit(form) for name, form in rivals.jax_forms(case).items()}
+    held = jax.numpy.from_dlpack(x)
+    calls |= {name: partial(form, held) for name, form in jitted.items()}
     forward = race(Contest(partial(layer, x), calls, terms, clock=event_clock))
     calls = {name: contests.torch_call(form, x, g) for name, form in forms.items()}
+    owed = jax.numpy.from_dlpack(g)
+    calls |= {name: _jax_step(form, held, owed) for name, form in jitted.items()}
     gradient = oracle.vjp(head[:1], g[:1].cpu().numpy(), **case.options)
     step = race(Contest(contests.torch_call(layer, x, g), calls, gradient, clock=event_clock))
     halves = _fastest(partial(layer, x.bfloat16())) / forward.ours

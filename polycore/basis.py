@@ -62,8 +62,7 @@ class Expansion:
         >>> polycore.Basis(2, 2).jvp([2.0, 3.0], [1.0, 0.0])
         array([1., 0., 4., 3., 0.])
         """
-        space, plan, x = self._accept(x)
-        return self._with_direction(operations.jvp, space, x, "v", v, plan.n_features)
+        return self._with_direction(operations.jvp, x, "v", v, self.plan.n_features)
 
     def vjp(self, x: Any, g: Any) -> Array:
         """The gradient at x of the terms weighted by g: (..., d), (..., P) -> (..., d).
@@ -71,18 +70,18 @@ class Expansion:
         >>> polycore.Basis(2, 2).vjp([0.0, 3.0], [1.0, 1.0, 1.0, 1.0, 1.0])
         array([4., 7.])
         """
-        space, plan, x = self._accept(x)
-        return self._with_direction(operations.vjp, space, x, "g", g, plan.n_terms)
+        return self._with_direction(operations.vjp, x, "g", g, self.plan.n_terms)
 
     def _with_direction(
-        self, operation: Any, space: HostSpace, x: Array, name: str, direction: Any, width: int
+        self, operation: Any, x: Any, name: str, direction: Any, width: int
     ) -> Array:
+        space, plan, x = self._accept(x)
         direction = space.floats(name, direction)
         check_shape(name, direction.shape, (*x.shape[:-1], width))
         # Rounding a wider direction to half precision would be a second rounding.
         wide = x if x.itemsize > 2 or direction.dtype == x.dtype else x.astype(np.float32)
         direction = direction.astype(wide.dtype, copy=False)
-        result = operation(space, self.plan, self.scaling, wide, direction)
+        result = operation(space, plan, self.scaling, wide, direction)
         return result.astype(x.dtype, copy=False)
 
     def jacobian(self, x: Any) -> Array:

@@ -27,10 +27,33 @@ _RESOLVED = 1e-13  # the smallest relative singular value that one QR can refine
 
 
 class Solution(NamedTuple):
-    coef: precise.Pair  # (k, P), for the centered targets
-    rank: int
-    inverse: np.ndarray | None  # W, with W @ W.T inverting the normal equations
+    start: np.ndarray  # (k, rank): the step from zero to the fit of the centered targets
+    inverse: np.ndarray  # W, with W @ W.T inverting the normal equations
     condition: float  # of the matrix that was inverted
+    first_inverse: np.ndarray | None = None  # if given, W is first_inverse @ inverse
+
+    def project(self, gradient: precise.Pair) -> np.ndarray:
+        """gradient @ W"""
+        if self.first_inverse is None:
+            return (gradient[0] + gradient[1]) @ self.inverse
+        high, low = _precise_product(gradient[0], self.first_inverse)
+        return (high + (low + gradient[1] @ self.first_inverse)) @ self.inverse
+
+    def coefficients(self, step: np.ndarray) -> precise.Pair:
+        """step @ W.T"""
+        combination = step @ self.inverse.T
+        if self.first_inverse is None:
+            return combination, 0 * combination
+        return _precise_product(combination, self.first_inverse.T)
+
+
+def _precise_product(rows: np.ndarray, matrix: np.ndarray) -> precise.Pair:
+    """rows @ matrix to 32 digits, as polynomials of degree 1."""
+    size, width = matrix.shape
+    identity = domains.mapping(-np.ones(size), np.ones(size), np.float64)
+    coef = np.concatenate([matrix.T, 0 * matrix.T])
+    both = cpu.precise_values(Basis(size, 1).plan, identity, rows, coef)
+    return both[:, :width], both[:, width:]
 
 
 def _scatter(frame: Frame, free_rows: np.ndarray) -> np.ndarray:
@@ -56,8 +79,7 @@ def by_gram(frame: Frame, penalty: np.ndarray, gram: np.ndarray) -> Solution | N
     if not (condition < _WORST_GRAM and np.isfinite(products).all()):
         return None
     inverse /= sizes[:, None]
-    coef = _scatter(frame, inverse @ (inverse.T @ products[:, n_terms:])).T
-    return Solution((coef, 0 * coef), len(matrix), _scatter(frame, inverse), condition)
+    return Solution(products[:, n_terms:].T @ inverse, _scatter(frame, inverse), condition)
 
 
 def _decompose(
@@ -139,8 +161,7 @@ def by_svd(
     if kept is None:
         kept = values > 0
     inverse = directions[:, kept] / values[kept]
-    coef = (inverse @ components[kept]).T
-    return Solution((coef, 0 * coef), int(kept.sum()), inverse, 1 / values[kept].min(initial=1))
+    return Solution(components[kept].T, inverse, 1 / values[kept].min(initial=1))
 
 
 def _row_span(terms: np.ndarray, is_intercept: np.ndarray) -> np.ndarray:
@@ -170,9 +191,5 @@ def _by_second_qr(frame: Frame, penalty: np.ndarray, run: Runner, inverse: np.nd
             RuntimeWarning,
             stacklevel=2,
         )
-    combination = (directions[:, kept] / values[kept] @ components[kept]).T
-    # combination @ inverse.T, to 32 digits: a polynomial of degree 1.
-    identity = domains.mapping(-np.ones(count), np.ones(count), np.float64)
-    rows = np.concatenate([inverse, 0 * inverse])
-    both = cpu.precise_values(Basis(count, 1).plan, identity, combination, rows)
-    return Solution((both[:, : len(inverse)], both[:, len(inverse) :]), int(kept.sum()), None, 0)
+    second_inverse = directions[:, kept] / values[kept]
+    return Solution(components[kept].T, second_inverse, 1 / values[kept].min(), inverse)

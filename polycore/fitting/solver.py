@@ -35,17 +35,15 @@ def fit(terms: Basis, alpha: float, run: Runner) -> Model:
     penalty[: terms.options.include_bias] = 0
 
     solution = _solve(frame, penalty, summary, run)
-    intercept = np.zeros_like(solution.coef[0])
-    intercept[:, 0] = frame.y_center
-    coef = precise.exact_sum(*precise.add(solution.coef, (intercept, 0)))
-    if solution.inverse is not None:
-        coef = _refine(frame, penalty, summary, run, solution._replace(coef=coef))
+    coef = _refine(frame, penalty, summary, run, solution)
     if not np.isfinite(coef).all():
         raise ValueError(
             "the fit overflowed float64; rescale y or sample_weight, or lower the degree"
         )
     basis = Basis(**frame.basis.arguments(), domain=frame.domain)
-    return Model(basis, np.concatenate(coef), solution.rank, summary.x_range, summary.y_range)
+    return Model(
+        basis, np.concatenate(coef), solution.start.shape[1], summary.x_range, summary.y_range
+    )
 
 
 def _solve(frame: Frame, penalty: np.ndarray, summary: Summary, run: Runner) -> Solution:
@@ -70,21 +68,23 @@ def _solve(frame: Frame, penalty: np.ndarray, summary: Summary, run: Runner) -> 
 def _refine(
     frame: Frame, penalty: np.ndarray, summary: Summary, run: Runner, solution: Solution
 ) -> precise.Pair:
-    coef, rank, inverse, condition = solution
-    contraction = condition * _EPSILON / max(rank, 1)  # about how much error a step leaves
-    assert inverse is not None
+    intercept = np.zeros((len(frame.y_center), len(penalty)))
+    intercept[:, 0] = frame.y_center
+    coef = precise.exact_sum(*precise.add(solution.coefficients(solution.start), (intercept, 0)))
+    # About how much of the error a step leaves.
+    contraction = solution.condition * _EPSILON / max(solution.start.shape[1], 1)
     # Steps are measured by how far they move the fitted values, beside the targets' spread.
     spread = (summary.y_range[1] / 2 - summary.y_range[0] / 2) * np.sqrt(summary.weight)
     unit = np.where(spread > 0, spread, abs(summary.y_range[0]) + np.finfo(np.float64).tiny)
     last_size = np.inf
     for _ in range(_MOST_REFINEMENTS):
         measure = partial(frame.gradient, np.concatenate(coef))
-        high, low = run(passes.gradient(measure, frame.basis.n_features))
-        step = (high - penalty * coef[0] + low) @ inverse
+        gradient = run(passes.gradient(measure, frame.basis.n_features))
+        step = solution.project(precise.exact_sum(*precise.add(gradient, (-penalty * coef[0], 0))))
         size = (abs(step).max(axis=1, initial=0) / unit).max()
         if not size < last_size:
             break
-        coef = precise.exact_sum(*precise.add(coef, (step @ inverse.T, 0)))
+        coef = precise.exact_sum(*precise.add(coef, solution.coefficients(step)))
         if size * max(contraction, size / min(last_size, 1)) < _GOAL or size > last_size / 2:
             break
         last_size = size

@@ -130,10 +130,12 @@ def _operand_types(kernel: Any, stored: Any, computed: Any) -> tuple[Any, ...]:
     }[kernel]
 
 
-def _suits_tiles(plan: Plan, tile_bytes: int, work: int) -> bool:
+def _suits_tiles(plan: Plan, tile_bytes: int, work: int, by_column: bool) -> bool:
     if work < threads.PARALLEL_WORK:
         # Lenient, so that raising the degree on small data does not call for another build.
         return tile_bytes <= 8 * _MOST_TILE_BYTES
+    if by_column:  # a row at a time would touch a cache line for every value
+        return tile_bytes <= max(8 * _MOST_TILE_BYTES, work // 8)
     has_long_runs = plan.n_terms >= max(_WIDE_ROW, _LONG_RUN * len(plan.outputs))
     return tile_bytes <= _MOST_TILE_BYTES and not has_long_runs
 
@@ -156,9 +158,9 @@ class _Launch:
         self.stored, self.scaling, n_rows = x.dtype, scaling, len(x)
         self.dtype = _FLOAT64 if state or (scaling and scaling.needs_float64) else x.dtype
         work = n_rows * plan.n_terms
-        tiled = n_rows >= (
-            _FEWEST_ROWS_WITH_STATE if state else _FEWEST_TILED_ROWS
-        ) and _suits_tiles(plan, (plan.n_slots + state) * TILE_ROWS * self.dtype.itemsize, work)
+        fewest = _FEWEST_ROWS_WITH_STATE if state else _FEWEST_TILED_ROWS
+        tile_bytes = (plan.n_slots + state) * TILE_ROWS * self.dtype.itemsize
+        tiled = n_rows >= fewest and _suits_tiles(plan, tile_bytes, work, by_column)
         self.rows = TILE_ROWS if tiled else 1
         self.program = plan.derived(make_program, self.dtype, tiled, tiled and by_column)
         self.work = work * passes

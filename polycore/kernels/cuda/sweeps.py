@@ -98,7 +98,7 @@ def _by_column(build: Build, prepare: Any, visit: Any) -> Any:
                 group, column = split(item - lead, sizes.terms)
                 pair = unpack(tables.outputs[column])
                 statistics = statistics_of(scaling, sizes, column)
-                visit(memory, origin, sizes, first, group, column, pair, statistics, operands)
+                visit(memory, sizes, (origin, first, group, column, pair, statistics), operands)
             item = u32(item + sizes.threads)
 
     return do_tile
@@ -121,17 +121,8 @@ def forward(build: Build) -> Any:
     term, write = tile_functions(build).term, tile_functions(build).write
 
     @device_function
-    def visit(
-        memory: Any,
-        origin: int,
-        sizes: Sizes,
-        first: int,
-        group: int,
-        column: int,
-        pair: Any,
-        statistics: Any,
-        operands: Any,
-    ) -> None:
+    def visit(memory: Any, sizes: Sizes, place: Any, operands: Any) -> None:
+        origin, first, group, column, pair, statistics = place
         one = memory[4 * origin]
         while group < u32(sizes.groups):
             value = term(memory, origin + group * sizes.pitch, pair, statistics, one)
@@ -152,17 +143,8 @@ def jvp(build: Build) -> Any:
         fill_slots(memory, origin, tables, sizes, first, operands[0], operands[1])
 
     @device_function
-    def visit(
-        memory: Any,
-        origin: int,
-        sizes: Sizes,
-        first: int,
-        group: int,
-        column: int,
-        pair: Any,
-        statistics: Any,
-        operands: Any,
-    ) -> None:
+    def visit(memory: Any, sizes: Sizes, place: Any, operands: Any) -> None:
+        origin, first, group, column, pair, statistics = place
         while group < u32(sizes.groups):
             value = tangent(memory, sizes, origin + group * sizes.pitch, pair[0], pair[1])
             write(operands[2], sizes, first, group, column, scale(value, statistics[1]))
@@ -179,17 +161,8 @@ def moments(build: Build) -> Any:
     term = tile_functions(build).term
 
     @device_function
-    def visit(
-        memory: Any,
-        origin: int,
-        sizes: Sizes,
-        first: int,
-        group: int,
-        column: int,
-        pair: Any,
-        statistics: Any,
-        operands: Any,
-    ) -> None:
+    def visit(memory: Any, sizes: Sizes, place: Any, operands: Any) -> None:
+        origin, first, group, column, pair, statistics = place
         state, step, one = operands[4], sizes.terms, memory[4 * origin]
         at = 4 * step * (cuda.blockIdx.x * sizes.period + group) + column
         count, mean = state[at], state[at + step]
@@ -223,17 +196,8 @@ def weight_gradient(build: Build) -> Any:
         hold_outputs(memory, origin + sizes.slots, sizes, first, operands[1])
 
     @device_function
-    def visit(
-        memory: Any,
-        origin: int,
-        sizes: Sizes,
-        first: int,
-        group: int,
-        column: int,
-        pair: Any,
-        statistics: Any,
-        operands: Any,
-    ) -> None:
+    def visit(memory: Any, sizes: Sizes, place: Any, operands: Any) -> None:
+        origin, first, group, column, pair, statistics = place
         sums, one = operands[4], memory[4 * origin]
         at = sizes.outputs * sizes.terms * (cuda.blockIdx.x * sizes.period + group) + column
         totals = cuda.local.array(MOST_OUTPUTS, real)
