@@ -58,7 +58,8 @@ def table(work: Work) -> Iterator[str]:
         result = race(work.contest(case))
         over = [result.ours / result.floor] if floor and result.floor else []
         is_met = result.ratio >= work.ratio or any(each <= work.of_floor for each in over)
-        yield row(case, *result_cells(result), *(f"{each:.2f}×" for each in over), verdict(is_met))
+        cells = [f"{each:.2f}×" for each in over] or ["not measured"] * bool(floor)
+        yield row(case, *result_cells(result), *cells, verdict(is_met))
 
 
 def write_page(name: str, title: str, lines: Iterable[str], hardware: str = "") -> None:

@@ -113,5 +113,7 @@ def race(contest: Contest) -> Result:
             turns.append(contest.clock(calls[name], max(int(_SHORTEST_TURN / first[name]), 1)))
     medians = {name: statistics.median(turns) for name, turns in times.items()}
     ours, floor = medians.pop("polycore"), medians.pop("floor", None)
+    if floor is not None and floor > ours:  # the machine stalled it, so it shows nothing
+        floor = None
     rival = min(medians, key=medians.__getitem__)
     return Result(ours, rival, medians[rival], floor)

@@ -178,6 +178,16 @@ def test_adapt_on_a_dataset():
     assert_close([layer.means, layer.stds], [MEANS, STDS])
 
 
+def test_statistics_that_arrive_after_tracing_get_their_precision():
+    model, x = (
+        keras.Sequential([keras.Input((1,)), PolynomialExpansion(2)]),
+        np.float32([[1e6], [1e6 + 2]]),
+    )
+    model.predict(x, verbose=0)
+    model.layers[0].adapt(x)
+    assert_close(model.predict(x, verbose=0), [[-1, -1], [1, 1]], "f")
+
+
 def test_exports_run_without_polycore(tmp_path):
     layer, x = PolynomialExpansion(3), sample((600, 3), np.float32) + 20
     model = keras.Sequential([keras.Input((3,)), layer, keras.layers.Dense(2)])

@@ -23,10 +23,15 @@ def _has_accelerator() -> bool:
     return any(device.device_type != "CPU" for device in tf.config.list_logical_devices())
 
 
+def leaves_the_host() -> bool:
+    """Whether what is being traced may run without this Python process at hand."""
+    return _has_accelerator() or is_exporting() or is_compiling()
+
+
 def forbids_kernels(*tensors: Any) -> bool:
     """Whether a call into Python would fail here, lose a tangent, or pull data off a GPU."""
     if forwardprop_util.pack_tangents(list(tensors)).tangents:
         return True
     if tf.executing_eagerly():
         return _has_accelerator() and not all("CPU" in tensor.device for tensor in tensors)
-    return _has_accelerator() or is_exporting() or is_compiling()
+    return leaves_the_host()

@@ -58,7 +58,7 @@ def expand(x: Any, basis: Basis, *, statistics: Any = None, lowered: bool = Fals
         raise TypeError(f"basis is a {type(basis).__name__}, expected a polycore.Basis")
     x = _accept(x, basis.n_features)
     wide = x if x.dtype.size > 2 else tf.cast(x, tf.float32)
-    job = _Job(basis.plan, *_accept_statistics(statistics, basis.n_terms))
+    job = _Job(basis.plan, _accept_statistics(statistics, basis.n_terms), statistics, lowered)
     out = job.lower(wide) if lowered or job.must_lower(wide) else job.forward(wide)
     return out if wide is x else tf.cast(out, x.dtype)
 
@@ -79,19 +79,24 @@ def _accept(x: Any, n_features: int) -> tf.Tensor:
     return x if x.dtype.is_floating else tf.cast(x, tf.float32)
 
 
-def _accept_statistics(statistics: Any, n_terms: int) -> tuple[tuple[Any, ...], Any]:
+def _as_tensors(statistics: Any) -> tuple[tf.Tensor, ...]:
+    return tuple(tf.convert_to_tensor(each, dtype_hint=tf.float64) for each in statistics)
+
+
+def _accept_statistics(statistics: Any, n_terms: int) -> tuple[tf.Tensor, ...]:
     if statistics is None:
-        return (), None
-    tensors = tuple(tf.convert_to_tensor(each, dtype_hint=tf.float64) for each in statistics)
+        return ()
+    tensors = _as_tensors(statistics)
     if [(each.shape, each.dtype) for each in tensors] != [((n_terms,), tf.float64)] * 2:
         raise ValueError(f"statistics must be (means, stds), both float64 with shape ({n_terms},)")
-    return tensors, statistics
+    return tensors
 
 
 class _Job(NamedTuple):
     plan: Plan
     statistics: tuple[Any, ...]  # as tensors, or empty
     given_statistics: Any
+    is_forced: bool  # to be lowered
 
     def must_lower(self, x: tf.Tensor, *others: tf.Tensor) -> bool:
         if context.forbids_kernels(x, *others):
@@ -110,26 +115,17 @@ class _Job(NamedTuple):
         return tf.cast(terms, x.dtype)
 
     def _needs_float64(self) -> bool:
-        """From the values at the time of tracing. A later change can only cost precision."""
         if not self.statistics:
             return False
-        is_exporting = context.is_exporting()
-        if any(map(tf.is_symbolic_tensor, self.given_statistics)):
-            return True
+        if not (self.is_forced or context.leaves_the_host()):
+            return True  # cheap here, and right whatever the statistics become
         with tf.init_scope():
-            if not tf.executing_eagerly():
+            if not tf.executing_eagerly() or any(map(tf.is_symbolic_tensor, self.given_statistics)):
                 return True
-            scaling = Scaling(
-                *(
-                    np.asarray(tf.convert_to_tensor(each, dtype_hint=tf.float64))
-                    for each in self.given_statistics
-                )
-            )
-        return (
-            scaling.worst_offset > _LARGEST_EXPORTED_OFFSET
-            if is_exporting
-            else scaling.needs_float64
-        )
+            scaling = Scaling(*(each.numpy() for each in _as_tensors(self.given_statistics)))
+        if context.is_exporting():
+            return scaling.worst_offset > _LARGEST_EXPORTED_OFFSET
+        return scaling.needs_float64
 
     def lower_vjp(self, x: tf.Tensor, g: tf.Tensor) -> tf.Tensor:
         return _pull_back(self.lower, [x], g)[0]
