@@ -1,5 +1,6 @@
 """The core's lowered form, in torch's operations."""
 
+from contextlib import nullcontext
 from functools import partial
 
 import torch
@@ -58,11 +59,9 @@ def lower(
     table = partial(_table, key, is_double, device)
     steps = _recipe(key, is_double).steps
     terms = lowered.expand(_PRIMITIVES, steps, table, x.to(dtype), statistics)
-    if weight is not None and is_autocast(x):
-        with torch.autocast(device.type, enabled=False):
+    if weight is not None:
+        with torch.autocast(device.type, enabled=False) if is_autocast(x) else nullcontext():
             terms = terms @ weight.to(dtype).T
-    elif weight is not None:
-        terms = terms @ weight.to(dtype).T
     return terms.to(x.dtype)
 
 

@@ -57,7 +57,7 @@ def apply(
     # Integers lose no more on the way in than the arithmetic would.
     is_wide = needs_float64 or layer_dtype == torch.float64
     given, x = x, accept(x, key, torch.float64 if is_wide else torch.float32)
-    result_dtype = x.dtype if x is given or given.is_floating_point() else layer_dtype
+    result_dtype = x.dtype if given.is_floating_point() else layer_dtype
     weight, bias = linear or (None, None)
     held = means if weight is None else weight
     if x.device != held.device and x.device.type not in ("meta", "mps"):
