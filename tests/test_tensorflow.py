@@ -163,6 +163,12 @@ def test_with_an_accelerator_graphs_stay_off_the_host(monkeypatch, kernel_calls)
     assert not kernel_calls
 
 
+def test_large_integers_are_standardized_before_rounding():
+    x, statistics = [[1_700_000_000], [1_700_000_002]], (np.float64([1_700_000_001]), np.ones(1))
+    out = expand(x, Basis(1, 1), statistics=statistics)
+    assert (out.dtype, out.numpy().tolist()) == (tf.float32, [[-1], [1]])
+
+
 def test_bad_input():
     with pytest.raises(TypeError, match="string"):
         expand(["a", "b", "c"], BASIS)

@@ -57,10 +57,13 @@ def expand(x: Any, basis: Basis, *, statistics: Any = None, lowered: bool = Fals
     if not isinstance(basis, Basis):
         raise TypeError(f"basis is a {type(basis).__name__}, expected a polycore.Basis")
     x = _accept(x, basis.n_features)
-    wide = x if x.dtype.size > 2 else tf.cast(x, tf.float32)
+    dtype = x.dtype if x.dtype.is_floating else tf.float32
+    # Rounding large integers to float32 first would lose what standardizing them keeps.
+    is_double = dtype == tf.float64 or (x.dtype.is_integer and statistics is not None)
+    wide = tf.cast(x, tf.float64 if is_double else tf.float32)
     job = _Job(basis.plan, _accept_statistics(statistics, basis.n_terms), statistics, lowered)
     out = job.lower(wide) if lowered or job.must_lower(wide) else job.forward(wide)
-    return out if wide is x else tf.cast(out, x.dtype)
+    return tf.cast(out, dtype)
 
 
 def _accept(x: Any, n_features: int) -> tf.Tensor:
@@ -76,7 +79,7 @@ def _accept(x: Any, n_features: int) -> tf.Tensor:
     if x.shape.rank and x.shape[-1] is None:
         x = tf.ensure_shape(x, [*x.shape[:-1], n_features])
     check_points(x.shape, n_features)
-    return x if x.dtype.is_floating else tf.cast(x, tf.float32)
+    return x
 
 
 def _as_tensors(statistics: Any) -> tuple[tf.Tensor, ...]:
