@@ -22,9 +22,11 @@ def write(name: str, seed: int, cases: int) -> None:
     if name == "chart":
         module.draw()
     elif name == "sweep":
-        tables.write_page(name, "Random cases", module.lines(seed, cases))
+        tables.write_page(name, "Random cases", module.lines(module.OPERATIONS, seed, cases))
     elif name == "gpu":
-        tables.write_page(name, "CUDA", module.lines(), module.torch.cuda.get_device_name())
+        tables.write_page(
+            name, "CUDA", module.lines(seed, cases), module.torch.cuda.get_device_name()
+        )
     else:
         tables.write_page(name, TITLES[name], module.lines())
 
@@ -32,8 +34,8 @@ def write(name: str, seed: int, cases: int) -> None:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("pages", nargs="*", help=f"any of: {', '.join(ON_THE_CPU)}, gpu")
-    parser.add_argument("--seed", type=int, default=0, help="for the sweep")
-    parser.add_argument("--cases", type=int, default=48, help="for the sweep")
+    parser.add_argument("--seed", type=int, default=0, help="for the random cases")
+    parser.add_argument("--cases", type=int, default=96, help="for the random cases")
     arguments = parser.parse_args()
     if len(arguments.pages) == 1:
         write(arguments.pages[0], arguments.seed, arguments.cases)

@@ -44,14 +44,19 @@ def torch_call(function: Any, x: Any, g: Any, parameters: Any = ()) -> Call:
     return lambda: torch.autograd.grad(function(inputs[0]), inputs, g)[0]
 
 
-def _sklearn_expansions(case: Case, x: np.ndarray) -> dict[str, Call]:
-    return {f"scikit-learn {o}": partial(_their_features(case, x, o).transform, x) for o in "CF"}
+def _host_expansions(case: Case, x: np.ndarray) -> dict[str, Call]:
+    calls: dict[str, Call] = {}
+    if case.suits_scikit_learn:
+        calls |= {
+            f"scikit-learn {o}": partial(_their_features(case, x, o).transform, x) for o in "CF"
+        }
+    return calls | {name: partial(form, x) for name, form in rivals.numpy_forms(case).items()}
 
 
 def _all_expansions(case: Case, x: np.ndarray) -> dict[str, Call]:
     import torch
 
-    calls = _sklearn_expansions(case, x)
+    calls = _host_expansions(case, x)
     calls |= {name: _jitted(form, x) for name, form in rivals.jax_forms(case).items()}
     return calls | {
         name: partial(f, torch.from_numpy(x)) for name, f in rivals.torch_forms(case).items()
@@ -65,8 +70,8 @@ def numpy_expand(case: Case, against: Any = _all_expansions) -> Contest:
     )
 
 
-def numpy_expand_beside_sklearn(case: Case) -> Contest:
-    return numpy_expand(case, _sklearn_expansions)
+def numpy_expand_beside_numpy(case: Case) -> Contest:
+    return numpy_expand(case, _host_expansions)
 
 
 def numpy_jvp(case: Case) -> Contest:
@@ -82,10 +87,10 @@ def numpy_jvp(case: Case) -> Contest:
     for name, form in rivals.torch_forms(case, compile=False).items():
         calls[name] = partial(lambda form: torch.func.jvp(form, *pair)[1], form)
     expected = oracle.jvp(x[:1], v[:1], **case.options) if case.inputs < 50 else None
-    return Contest(partial(_basis(case).jvp, x, v), calls, expected)
+    return Contest(partial(_basis(case).jvp, x, v), calls, expected, rivals.floor(case))
 
 
-def numpy_vjp(case: Case) -> Contest:
+def numpy_vjp(case: Case, compile: bool = True) -> Contest:
     import jax
     import torch
 
@@ -94,7 +99,7 @@ def numpy_vjp(case: Case) -> Contest:
         name: _jitted(lambda x, g, form=form: jax.vjp(form, x)[1](g)[0], x, g)
         for name, form in rivals.jax_forms(case).items()
     }
-    for name, form in rivals.torch_forms(case).items():
+    for name, form in rivals.torch_forms(case, compile).items():
         calls[name] = torch_call(form, torch.from_numpy(x), torch.from_numpy(g))
     return Contest(partial(_basis(case).vjp, x, g), calls, _gradient(case, x, g))
 
@@ -103,17 +108,18 @@ def numpy_update(case: Case) -> Contest:
     from sklearn.preprocessing import StandardScaler
 
     x, basis = case.points(), _basis(case)
-    first = case.terms.index((0,))  # past any bias, whose mean we leave at 0
+    first = case.options.get("include_bias", 0)  # we leave the bias's mean at 0
     calls: dict[str, Call] = {
         name: partial(lambda expand: StandardScaler().partial_fit(expand()).mean_[first:], expand)
-        for name, expand in _sklearn_expansions(case, x).items()
+        for name, expand in _host_expansions(case, x).items()
     }
-    expected = x[:, :1].mean(axis=0, dtype=float)
+    alone = {name: value for name, value in case.options.items() if name in ("family", "domain")}
+    expected = oracle.expand(x, terms=[case.terms[first]], **alone).mean(axis=0)
     return Contest(lambda: polycore.Standardizer(basis).update(x).means[first:], calls, expected)
 
 
 def _then_dot(case: Case, x: np.ndarray, coef: np.ndarray) -> dict[str, Call]:
-    calls = {n: partial(lambda f: f() @ coef, f) for n, f in _sklearn_expansions(case, x).items()}
+    calls = {n: partial(lambda f: f() @ coef, f) for n, f in _host_expansions(case, x).items()}
     forms = rivals.jax_forms(case).items()
     return {**calls, **{n: _jitted(lambda x, c, f=f: f(x) @ c, x, coef) for n, f in forms}}
 
@@ -148,26 +154,27 @@ def torch_layer(case: Case, device: str = "cpu") -> Any:
     return PolynomialExpansion(case.inputs, options.pop("degree", None), device, **options)
 
 
-def torch_forward(case: Case) -> Contest:
+def torch_forward(case: Case, device: str = "cpu") -> Contest:
     import torch
 
     x = case.points()
-    calls = {
-        name: partial(form, torch.from_numpy(x)) for name, form in rivals.torch_forms(case).items()
-    }
-    return Contest(partial(torch_layer(case), torch.from_numpy(x)), dict(calls), _terms(case, x))
+    tensor, forms = torch.from_numpy(x).to(device), rivals.torch_forms(case, device=device)
+    calls: dict[str, Call] = {name: partial(form, tensor) for name, form in forms.items()}
+    floor = rivals.floor(case) if device == "cpu" else None
+    return Contest(partial(torch_layer(case, device), tensor), calls, _terms(case, x), floor)
 
 
-def torch_step(case: Case, is_standardized: bool = False) -> Contest:
+def torch_step(case: Case, is_standardized: bool = False, device: str = "cpu") -> Contest:
     """With standardization on, the rivals still go without."""
     import torch
 
-    layer, x, g = torch_layer(case), case.points(), case.random(len(case.terms), 1)
-    tensors = torch.from_numpy(x), torch.from_numpy(g)
-    calls = {name: torch_call(form, *tensors) for name, form in rivals.torch_forms(case).items()}
+    layer, x, g = torch_layer(case, device), case.points(), case.random(len(case.terms), 1)
+    tensors = torch.from_numpy(x).to(device), torch.from_numpy(g).to(device)
+    forms = rivals.torch_forms(case, device=device)
+    calls = {name: torch_call(form, *tensors) for name, form in forms.items()}
     if is_standardized:
         layer.update_standardization(x)
-    expected = _gradient(case, x, g / layer.stds.numpy())
+    expected = _gradient(case, x, g[:1] / layer.stds.cpu().numpy())
     return Contest(
         torch_call(layer, *tensors), calls, expected, unchecked=tuple(calls) * is_standardized
     )
@@ -241,11 +248,11 @@ def keras_call(
         for name, form in rivals.tensorflow_forms(case).items()
         for jit in xla
     }
-    layer = PolynomialExpansion(**case.options)
+    layer = PolynomialExpansion(**case.options, dtype=case.dtype)
     layer.build(x.shape)
-    return Contest(
-        call(layer, xla[0]), calls, _gradient(case, x, g) if with_gradient else _terms(case, x)
-    )
+    if with_gradient:
+        return Contest(call(layer, xla[0]), calls, _gradient(case, x, g))
+    return Contest(call(layer, xla[0]), calls, _terms(case, x), rivals.floor(case))
 
 
 def keras_fit(case: Case) -> Contest:
@@ -284,7 +291,13 @@ def sklearn_transform(case: Case, order: str = "C", kind: str = "array") -> Cont
         )
         expected = None if expected is None else _terms(case, x[:CHECKED_ROWS].toarray())
     ours = PolynomialFeatures(**{"include_bias": False} | case.options, order=order).fit(x)
-    theirs = {f"scikit-learn {order}": partial(_their_features(case, x, order).transform, x)}
+    if case.suits_scikit_learn:
+        theirs = {f"scikit-learn {order}": partial(_their_features(case, x, order).transform, x)}
+    else:
+        theirs = {
+            name: partial(lambda form: np.asarray(form(x), order=order), form)
+            for name, form in rivals.numpy_forms(case).items()
+        }
     return Contest(
         partial(ours.transform, x),
         dict(theirs),

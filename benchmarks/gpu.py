@@ -2,7 +2,8 @@
 
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
 
 import cupy
@@ -10,7 +11,7 @@ import jax
 import numpy as np
 import torch
 
-from benchmarks import contests, rivals
+from benchmarks import contests, rivals, sweep
 from benchmarks.suites import VARIED
 from benchmarks.tables import Work, duration, header, result_cells, row, table, verdict
 from benchmarks.timing import CHECKED_ROWS, Call, Case, Contest, race, wall_clock
@@ -116,13 +117,11 @@ def _beside_plain_powers(case: Case, is_backward: bool) -> Contest:
     return Contest(calls[0], {"plain powers": calls[1]}, None, clock=event_clock)
 
 
-def _linear(case: Case, outputs: int) -> Contest:
-    contest = contests.torch_linear(case, outputs, "cuda")
-    contest.clock = event_clock
-    return contest
+def _on_the_gpu(contest: Callable[..., Contest], case: Case, **options: int) -> Contest:
+    return replace(contest(case, device="cuda", **options), clock=event_clock)
 
 
-def lines() -> Iterator[str]:
+def lines(seed: int, cases: int) -> Iterator[str]:
     small = Case(500, 4, 3)
     firsts = [_first_call(case) for case in (small, Case(500, 9, 2), full(Case(1, 6, 3)))]
     layer, (x, _) = contests.torch_layer(small, "cuda"), _tensors(small)
@@ -154,6 +153,12 @@ def lines() -> Iterator[str]:
             Work(f"Families and chosen terms, {name}", contest, map(full, VARIED), 1 / 1.5)
         )
     for outputs in (1, 8):
-        cases = [full(Case(1, *shape)) for shape in SHAPES[:3]]
+        linear = partial(_on_the_gpu, contests.torch_linear, outputs=outputs)
         title = f"`PolynomialLinear`, forward and backward, {outputs} wide"
-        yield from table(Work(title, partial(_linear, outputs=outputs), cases, 2))
+        yield from table(Work(title, linear, [full(Case(1, *shape)) for shape in SHAPES[:3]], 2))
+    operations = {
+        "torch forward": sweep.Operation(partial(_on_the_gpu, contests.torch_forward)),
+        "torch forward and backward": sweep.Operation(partial(_on_the_gpu, contests.torch_step)),
+    }
+    yield "\n## Random cases"
+    yield from sweep.lines(operations, seed, cases * len(operations) // len(sweep.OPERATIONS))

@@ -2,6 +2,7 @@
 
 import functools
 import operator
+from collections import Counter
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -12,6 +13,13 @@ from benchmarks.timing import Call, Case
 
 Form = Callable[[Any], Any]
 _MOST_SLICES = 80  # beyond this, compiling the levels form takes minutes
+# f(n) from n, t f(n-1) and f(n-2).
+_RECURRENCES: dict[str | None, Callable[[int, Any, Any], Any]] = {
+    None: lambda n, rise, before: rise,
+    "legendre": lambda n, rise, before: rise * (2 - 1 / n) - before * (1 - 1 / n),
+    "chebyshev": lambda n, rise, before: 2 * rise - before,
+    "hermite": lambda n, rise, before: rise - before * (n - 1),
+}
 
 
 class Library(NamedTuple):
@@ -21,17 +29,44 @@ class Library(NamedTuple):
     ones_like: Callable[[Any], Any]
 
 
+def _product_of_gathers(library: Library, columns_of_terms: list[list[int]]) -> Form:
+    """Of an array whose column 0 holds ones."""
+    depth = max(map(len, columns_of_terms))
+    padded = np.array([columns + [0] * (depth - len(columns)) for columns in columns_of_terms])
+    indices = [library.constant(np.ascontiguousarray(column)) for column in padded.T]
+    return lambda x: functools.reduce(operator.mul, [library.take(x, index) for index in indices])
+
+
+def _factors_form(case: Case, library: Library) -> Form:
+    """Each input's polynomials by their recurrence, then a gather for each input of a term."""
+    exponents = [Counter(term) for term in case.terms]
+    highest = max(max(term.values(), default=1) for term in exponents)
+    columns = [[1 + (e - 1) * case.inputs + j for j, e in term.items()] for term in exponents]
+    product, step = _product_of_gathers(library, columns), _RECURRENCES[case.options.get("family")]
+    low, high = case.options.get("domain", (-1, 1))
+
+    def factors(x: Any) -> Any:
+        t = x if (low, high) == (-1, 1) else (x - (low + high) / 2) * (2 / (high - low))
+        levels = [library.ones_like(t[..., :1]), t]
+        for degree in range(2, highest + 1):
+            levels.append(step(degree, t * levels[-1], levels[-2]))
+        return product(library.concatenate(levels))
+
+    return factors
+
+
 def plain_forms(case: Case, library: Library, is_compiled: bool = False) -> dict[str, Form]:
     """Gather: a product of gathers of [1, x]. Levels: each degree from slices of the last."""
     terms = case.terms
-    depth = max(map(len, terms))
-    padded = np.array([[j + 1 for j in term] + [0] * (depth - len(term)) for term in terms])
-    indices = [library.constant(np.ascontiguousarray(column)) for column in padded.T]
+    if "family" in case.options or "max_interaction" in case.options:
+        return {"factors": _factors_form(case, library)}
+    product = _product_of_gathers(library, [[j + 1 for j in term] for term in terms])
 
     def gather(x: Any) -> Any:
-        columns = library.concatenate([library.ones_like(x[..., :1]), x])
-        return functools.reduce(operator.mul, [library.take(columns, index) for index in indices])
+        return product(library.concatenate([library.ones_like(x[..., :1]), x]))
 
+    if case.extra or (is_compiled and case.inputs * (case.degree - 1) > _MOST_SLICES):
+        return {"gather": gather}
     starts = [
         [sum(len(term) == degree and term[0] < j for term in terms) for j in range(case.inputs)]
         for degree in range(1, case.degree)
@@ -44,8 +79,13 @@ def plain_forms(case: Case, library: Library, is_compiled: bool = False) -> dict
             blocks.append(library.concatenate(parts))
         return library.concatenate(blocks)
 
-    has_levels = not case.extra and not (is_compiled and case.inputs * len(starts) > _MOST_SLICES)
-    return {"gather": gather} | ({"levels": levels} if has_levels else {})
+    return {"gather": gather, "levels": levels}
+
+
+def numpy_forms(case: Case) -> dict[str, Form]:
+    take, concatenate = (functools.partial(f, axis=-1) for f in (np.take, np.concatenate))
+    forms = plain_forms(case, Library(np.asarray, take, concatenate, np.ones_like))
+    return {f"NumPy {name}": form for name, form in forms.items()}
 
 
 def torch_forms(case: Case, compile: bool = True, device: str = "cpu") -> dict[str, Form]:
@@ -94,10 +134,10 @@ def _fill(values: np.ndarray) -> None:
 
 def floor(case: Case) -> Call | None:
     """Allocating a large output and filling it on all cores."""
-    size = case.rows * len(case.terms)
+    size = case.rows * len(case.terms) * np.dtype(case.dtype).itemsize // 4
 
     def fill() -> np.ndarray:
-        out = np.empty(size, case.dtype)
+        out = np.empty(size, np.float32)
         _fill(out)
         return out
 

@@ -4,6 +4,7 @@ import statistics
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -31,7 +32,11 @@ class Case(NamedTuple):
 
     @property
     def terms(self) -> list[tuple[int, ...]]:
-        return oracle.list_terms(self.inputs, **self.options)
+        return _list_terms(self._replace(rows=0))
+
+    @property
+    def suits_scikit_learn(self) -> bool:
+        return self.options.keys() <= {"degree", "include_bias", "interaction_only"}
 
     def points(self) -> np.ndarray:
         return np.asarray(self.random(self.inputs), order=self.order)  # type: ignore[call-overload]
@@ -45,6 +50,11 @@ class Case(NamedTuple):
         options = (f"{len(v)} terms" if k == "terms" else f"{k}={v}" for k, v in self.extra)
         notes = [self.dtype, *["x in order F"] * (self.order == "F"), *options]
         return f"({self.rows}, {self.inputs}, {self.degree}) {', '.join(notes)}"
+
+
+@lru_cache(maxsize=4)
+def _list_terms(case: Case) -> list[tuple[int, ...]]:
+    return oracle.list_terms(case.inputs, **case.options)
 
 
 def wall_clock(call: Call, repeats: int) -> float:
@@ -85,7 +95,8 @@ def _check(name: str, result: Any, expected: np.ndarray) -> None:
     if hasattr(head, "detach"):
         head = head.detach().cpu().double()
     error = np.linalg.norm(np.asarray(head, float) - expected) / np.linalg.norm(expected)
-    if not error < 1e-3:
+    # Rivals round a half after every product.
+    if not error < (0.1 if "float16" in str(result.dtype) else 1e-3):
         raise AssertionError(f"{name} is wrong by {error:.1e}")
 
 
