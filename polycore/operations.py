@@ -24,10 +24,13 @@ def rows(array: Array) -> Array:
 def _fill(
     space: Space, kernel: str, plan: Plan, scaling: Any, width: int, x: Array, *others: Array
 ) -> Array:
-    shape = (*x.shape[:-1], width)
-    out = space.empty(shape, x)
-    if 0 not in shape:
-        space.launch(kernel, plan, scaling, rows(x), *others, rows(out))
+    if x.ndim != 2:
+        out = space.empty((*x.shape[:-1], width), x)
+        points, target = rows(x), rows(out)
+    else:  # the usual case, which is worth a sixth of a small call
+        points, target = x, (out := space.empty((x.shape[0], width), x))
+    if width and points.shape[0]:
+        space.launch(kernel, plan, scaling, points, *others, target)
     return out
 
 

@@ -1,7 +1,6 @@
 """Standardization as data for the kernels and the lowered form."""
 
-from collections.abc import Hashable
-from functools import cached_property, lru_cache
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -49,20 +48,18 @@ class Scaling:
         return self._uploads[gpu].addresses
 
 
-def current_scaling(owner: Hashable, means: bytes, stds: bytes) -> Scaling | None:
-    """For float64 statistics that a framework holds, and that anyone may have written to.
+class Watch:
+    """Float64 statistics that a framework holds, and that anyone may have written to."""
 
-    It is None if they change nothing. The last answer for each `owner` is kept.
-    """
-    last_seen = _last_seen(owner)
-    contents, scaling = last_seen[0]
-    if contents != (means, stds):
-        scaling = Scaling(np.frombuffer(means), np.frombuffer(stds))
-        scaling = None if scaling.is_identity else scaling
-        last_seen[0] = (means, stds), scaling
-    return scaling
+    _last: tuple[bytes, bytes, Scaling | None] = b"", b"", None
 
-
-@lru_cache(maxsize=32)
-def _last_seen(owner: Hashable) -> list[Any]:
-    return [(None, None)]
+    def current(self, means: Any, stds: Any) -> Scaling | None:
+        """For two contiguous buffers, of one size in every call. None if they change nothing."""
+        last_means, last_stds, scaling = self._last
+        # Of the ways to compare memory, this alone neither copies nor looks at single bytes.
+        if not (last_means.startswith(means) and last_stds.startswith(stds)):
+            last_means, last_stds = bytes(means), bytes(stds)
+            scaling = Scaling(np.frombuffer(last_means), np.frombuffer(last_stds))
+            scaling = None if scaling.is_identity else scaling
+            self._last = last_means, last_stds, scaling
+        return scaling

@@ -10,8 +10,7 @@ from polycore.plan import Plan
 
 Array = Any  # NumPy's, CuPy's or a framework's
 
-_KERNEL_DTYPES = (np.dtype(np.float64), np.dtype(np.float32))
-_WIDENED_VALUES = 2**18  # in one block of a half-precision call
+_KERNEL_DTYPES = frozenset(map(np.dtype, (np.float64, np.float32, np.float16)))
 
 
 class Space(Protocol):
@@ -38,19 +37,7 @@ class HostSpace:
         return self.xp.empty(shape, like.dtype)
 
     def launch(self, kernel: str, plan: Plan, scaling: Any, *operands: Array) -> Any:
-        run, x = getattr(cpu, kernel), operands[0]
-        if x.itemsize > 2:
-            return run(plan, scaling, *operands)
-        if kernel == "moments":
-            return run(plan, scaling, x.astype(np.float32))
-        # Half precision: compute in float32 and round once, a block at a time.
-        step = max(1, _WIDENED_VALUES // max(plan.n_terms, plan.n_features))
-        for start in range(0, len(x), step):
-            blocks = [operand[start : start + step].astype(np.float32) for operand in operands]
-            run(plan, scaling, *blocks)
-            with np.errstate(over="ignore"):
-                operands[-1][start : start + step] = blocks[-1]
-        return None
+        return getattr(cpu, kernel)(plan, scaling, *operands)
 
     def floats(self, name: str, value: Any) -> Array:
         """`value` as an aligned float array in native byte order, copied only if it must be."""

@@ -189,3 +189,18 @@ def test_polynomial_linear_on_many_tiles(outputs):
         for out in (fused(x), nn.functional.linear(layer(x), fused.weight, fused.bias))
     ]
     assert_close(*results)
+
+
+@pytest.mark.parametrize("rows", [3, 60_000])
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_halves_are_float32_rounded_once(dtype, rows):
+    layer, results = PolynomialExpansion(3, 3), []
+    x, g = (torch.from_numpy(sample((rows, k), seed=k)).to(dtype) for k in (3, 19))
+    for kind in (dtype, torch.float32):
+        given = x.to(kind, copy=True).requires_grad_()
+        out = layer(given).neg_()
+        assert out.dtype == kind
+        results.append(
+            [each.to(dtype) for each in (out, *torch.autograd.grad(out, given, g.to(kind)))]
+        )
+    assert all(map(torch.equal, *results))

@@ -9,7 +9,7 @@ import tensorflow as tf
 
 from polycore.checks import check_points, check_shape
 from polycore.plan import Plan
-from polycore.scaling import current_scaling
+from polycore.scaling import Watch
 from polycore.spaces import Array, HostSpace
 
 _ALIGNMENT = 64  # TensorFlow copies, or refuses, any other memory
@@ -24,6 +24,10 @@ class _AlignedSpace(HostSpace):
 _SPACE = _AlignedSpace()
 
 
+def _watch(plan: Plan) -> Watch:
+    return Watch()
+
+
 def _on_arrays(operation: Any, plan: Plan, count: int, *arrays: np.ndarray) -> np.ndarray:
     """The first `count` arrays are operands; any others are the means and the stds."""
     x = arrays[0]
@@ -31,8 +35,7 @@ def _on_arrays(operation: Any, plan: Plan, count: int, *arrays: np.ndarray) -> n
     check_points(x.shape, plan.n_features)
     if count == 2:
         check_shape("the gradient", arrays[1].shape, (*x.shape[:-1], plan.n_terms))
-    statistics = [array.tobytes() for array in arrays[count:]]
-    scaling = current_scaling(id(plan), *statistics) if statistics else None
+    scaling = plan.derived(_watch).current(*arrays[count:]) if arrays[count:] else None
     return operation(_SPACE, plan, scaling, *arrays[:count])
 
 

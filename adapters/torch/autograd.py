@@ -31,8 +31,9 @@ def _job(
         check_shape("weight", weight.shape, (len(weight), plan.n_terms))
     if means is None:
         return space_of(x), plan, None
-    check_shape("means", means.shape, (plan.n_terms,))
-    check_shape("stds", stds.shape, (plan.n_terms,))
+    if not means.shape == stds.shape == (plan.n_terms,):
+        check_shape("means", means.shape, (plan.n_terms,))
+        check_shape("stds", stds.shape, (plan.n_terms,))
     return space_of(x), plan, scaling_of(means, stds, needs_float64)
 
 
@@ -70,13 +71,11 @@ def _lowered_gradients(
     return found[0] if wanted[0] else None, found[-1] if wanted[1] else None
 
 
-def _backward(g: Tensor, wanted: Any, *arguments: Any) -> tuple[Tensor | None, ...]:
+def _backward(g: Tensor, wanted: Any, *arguments: Any) -> Gradients:
     if _needs_lowering(g):
-        gradients = _lowered_gradients(g, wanted, *arguments)
-    else:
-        for_x, for_weight = torch.ops.polycore.gradients(g, wanted, *arguments)
-        gradients = for_x if wanted[0] else None, for_weight if wanted[1] else None
-    return *gradients, None, None, None, None
+        return _lowered_gradients(g, wanted, *arguments)
+    for_x, for_weight = torch.ops.polycore.gradients(g, wanted, *arguments)
+    return for_x if wanted[0] else None, for_weight if wanted[1] else None
 
 
 def _needs_lowering(g: Tensor) -> bool:
@@ -87,7 +86,7 @@ class Expand(torch.autograd.Function):
     """It keeps the statistics as they were, since they may change before the backward pass."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor | None, *rest: Any) -> Tensor:
+    def forward(ctx: Any, x: Tensor, weight: Tensor | None, rest: Any) -> Tensor:
         if not x.is_cpu:  # on the CPU, a job has its own copy
             rest = ctx.rest = rest[0].clone(), rest[1].clone(), *rest[2:]
         ctx.save_for_backward(x, weight)
@@ -98,13 +97,12 @@ class Expand(torch.autograd.Function):
     def backward(ctx: Any, g: Tensor) -> Any:
         wanted, inputs, scaling = ctx.needs_input_grad[:2], ctx.saved_tensors, ctx.job[2]
         if not (_needs_lowering(g) or context.count_dispatch_modes() or type(g) not in PLAIN_TYPES):
-            return *_kernel_gradients(ctx.job, g, wanted, *inputs), None, None, None, None
+            return *_kernel_gradients(ctx.job, g, wanted, *inputs), None
         if not g.is_cpu:
-            return _backward(g, wanted, *inputs, *ctx.rest)
+            return *_backward(g, wanted, *inputs, *ctx.rest), None
         means, stds = map(torch.tensor, (scaling.means, scaling.stds)) if scaling else (None, None)
-        return _backward(
-            g, wanted, *inputs, means, stds, ctx.key, bool(scaling and scaling.needs_float64)
-        )
+        rest = means, stds, ctx.key, bool(scaling and scaling.needs_float64)
+        return *_backward(g, wanted, *inputs, *rest), None
 
 
 _ARGUMENTS = "Tensor x, Tensor? weight, Tensor? means, Tensor? stds, str key, bool needs_float64"
@@ -139,7 +137,7 @@ def _save_inputs(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 
 
 def _operator_backward(ctx: Any, g: Tensor) -> Any:
-    return _backward(g, ctx.needs_input_grad[:2], *ctx.saved_tensors, *ctx.rest)
+    return *_backward(g, ctx.needs_input_grad[:2], *ctx.saved_tensors, *ctx.rest), *[None] * 4
 
 
 torch.library.register_autograd("polycore::expand", _operator_backward, setup_context=_save_inputs)

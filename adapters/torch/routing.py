@@ -30,9 +30,11 @@ def accept(x: Any, key: str, integer_dtype: torch.dtype) -> Tensor:
         x = x.split([count_features(key)], -1)[0]  # a check that the trace keeps
     else:
         check_points(x.shape, count_features(key))
+    if x.is_floating_point():
+        return x
     if x.is_complex():
         raise not_real("x", x.dtype)
-    return x if x.is_floating_point() else x.to(integer_dtype)
+    return x.to(integer_dtype)
 
 
 @context.constant_to_the_compiler
@@ -68,8 +70,8 @@ def apply(
         result_dtype = torch.float32 if result_dtype in _HALVES else result_dtype
     elif weight is not None and result_dtype != weight.dtype:
         raise TypeError(f"x has dtype {result_dtype}, expected the weight's, {weight.dtype}")
-    # Only the CUDA kernels for the terms themselves read and write halves.
-    if x.itemsize < 4 and not (x.is_cuda and weight is None and x.dtype == result_dtype in _HALVES):
+    # Only the kernels for the terms themselves read and write halves.
+    if x.itemsize < 4 and not (weight is None and x.dtype == result_dtype in _HALVES):
         x = x.float()
     out = _route(
         x, weight if weight is None else weight.to(x.dtype), means, stds, key, needs_float64
@@ -105,7 +107,7 @@ def _route(x: Tensor, weight: Tensor | None, means: Tensor, stds: Tensor, *rest:
     if torch.is_grad_enabled() and (
         x.requires_grad or (weight is not None and weight.requires_grad)
     ):
-        return Expand.apply(x, weight, means, stds, *rest)
+        return Expand.apply(x, weight, (means, stds, *rest))
     return run_kernel(x, weight, means, stds, *rest)
 
 

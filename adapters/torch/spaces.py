@@ -3,7 +3,8 @@
 import ctypes
 import math
 import warnings
-from functools import cache, lru_cache
+from collections.abc import Callable
+from functools import cache, lru_cache, partial
 from importlib.util import find_spec
 from typing import Any
 
@@ -16,10 +17,9 @@ from polycore.adapters.torch import context
 from polycore.gpu_space import GpuScaling, GpuSpace
 from polycore.kernels.threads import thread_limit
 from polycore.plan import Plan
-from polycore.scaling import Scaling, current_scaling
+from polycore.scaling import Scaling, Watch
 from polycore.spaces import HOST, Space
 
-_NUMPY_DTYPES = {torch.float32: np.float32, torch.float64: np.float64}
 _DTYPE_NAMES = {
     getattr(torch, name): name for name in ("float16", "bfloat16", "float32", "float64")
 }
@@ -39,18 +39,26 @@ class _Exported:
         return to_dlpack(self.tensor)
 
 
+def _as_array(operand: Any) -> Any:
+    if not isinstance(operand, Tensor):
+        return operand
+    if operand.dtype is torch.bfloat16:  # which NumPy lacks
+        operand = operand.view(torch.int16)
+    return np.from_dlpack(_Exported(operand))
+
+
 class _CpuSpace:
     most_fused_outputs, block_size = HOST.most_fused_outputs, HOST.block_size
     xp: Any = torch
 
     def empty(self, shape: tuple[int, ...], like: Tensor) -> Tensor:
         if math.prod(shape) < _HUGE_PAGE_VALUES:
-            return like.new_empty(shape)
+            return like.new_empty(*shape)
         # NumPy asks the system for huge pages, which are several times faster to fill.
-        return torch.from_numpy(np.empty(shape, _NUMPY_DTYPES[like.dtype]))
+        return torch.from_numpy(np.empty(shape, f"i{like.itemsize}")).view(like.dtype)
 
     def launch(self, kernel: str, plan: Plan, scaling: Any, *operands: Any) -> Any:
-        arrays = [np.from_dlpack(_Exported(t)) if isinstance(t, Tensor) else t for t in operands]
+        arrays = [*map(_as_array, operands)]
         if len(arrays[0]) * plan.n_terms < _SMALL_WORK:
             return HOST.launch(kernel, plan, scaling, *arrays)
         with thread_limit(torch.get_num_threads()):
@@ -113,7 +121,10 @@ def scaling_of(means: Tensor, stds: Tensor, needs_float64: bool) -> Scaling | Gp
     """From contiguous float64 tensors."""
     if not means.is_cpu:
         return GpuScaling(means.data_ptr(), stds.data_ptr(), needs_float64)
-    address, size = means.data_ptr(), means.nbytes
-    return current_scaling(
-        address, ctypes.string_at(address, size), ctypes.string_at(stds.data_ptr(), size)
-    )
+    return _watch(means.data_ptr(), stds.data_ptr(), means.nbytes)()
+
+
+@lru_cache(maxsize=32)
+def _watch(means: int, stds: int, size: int) -> Callable[[], Scaling | None]:
+    """It reads these addresses only when called, so only while tensors are there."""
+    return partial(Watch().current, *map((ctypes.c_char * size).from_address, (means, stds)))

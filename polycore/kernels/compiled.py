@@ -20,11 +20,10 @@ from polycore.kernels import threads
 
 
 class Kernel:
-    def __init__(self, function: Any, name: str, operands: tuple[Any, ...]) -> None:
+    def __init__(self, function: Any, name: str, operands: tuple[Any, ...], **options: Any) -> None:
         """`operands` are Numba types. Nothing checks that later calls keep to them."""
-        self._operands = types.Tuple(operands)
-        self._signature = types.void(self._operands, types.intp, types.intp)
-        self._dispatcher = _dispatcher(function, name, parallel=False)
+        self._signature = types.void(types.Tuple(operands), types.intp, types.intp)
+        self._dispatcher = _dispatcher(function, name, **options)
         # The entry point itself: it takes every layout, and skips the dispatch on types.
         self._run_share = self._dispatcher.compile(self._signature)
         self._dispatcher.disable_compile()
@@ -62,11 +61,11 @@ def _sources_digest() -> int:
     return zlib.crc32(b"".join(source.read_bytes() for source in sources))
 
 
-def _dispatcher(function: Any, name: str, parallel: bool) -> Any:
+def _dispatcher(function: Any, name: str, **options: Any) -> Any:
     # A name gets its own cache file, so processes that compile at once cannot mix up entries.
     own = FunctionType(function.__code__, function.__globals__, closure=function.__closure__)
     own.__qualname__ = f"{name}_{_sources_digest():x}"
-    dispatcher = numba.njit(own, parallel=parallel, nogil=True, error_model="numpy")
+    dispatcher = numba.njit(own, nogil=True, error_model="numpy", **options)
     with suppress(RuntimeError):  # no writable cache folder
         dispatcher.enable_caching()
     return dispatcher

@@ -1,6 +1,6 @@
 """Launching the CPU kernels.
 
-Operands are 2-D NumPy arrays of any layout with at least one row, all float32 or all float64.
+Operands are 2-D NumPy arrays of any layout with at least one row, all of one float type.
 """
 
 from functools import cache
@@ -12,41 +12,44 @@ from numba import types
 
 from polycore.kernels import precise, sweeps, threads
 from polycore.kernels.compiled import Kernel
-from polycore.kernels.lanes import ALIGNMENT, Lanes, smaller, values_in
-from polycore.kernels.program import TILE_ROWS, make_program
+from polycore.kernels.lanes import (
+    ALIGNMENT,
+    Lanes,
+    columns_in_panel,
+    keep_rolled,
+    records_in,
+    smaller,
+    values_in,
+)
+from polycore.kernels.program import Step, Tables, make_steps
+from polycore.kernels.storage import STORED_TYPES
+from polycore.kernels.tiling import Demand, tile_rows
 from polycore.plan import Plan
 from polycore.scaling import Scaling
 
-_FLOAT64 = np.dtype(np.float64)
-_FEWEST_TILED_ROWS = 16
-_FEWEST_ROWS_WITH_STATE = 1024
-_MOST_TILE_BYTES = 2**20
-# Rows this wide, in runs this long, vectorize well alone, and are written in memory order.
-_WIDE_ROW, _LONG_RUN = 2**14, 48
+_FLOAT32, _FLOAT64 = np.dtype(np.float32), np.dtype(np.float64)
 
 
 def forward(plan: Plan, scaling: Scaling | None, x: np.ndarray, out: np.ndarray) -> None:
-    _Launch(plan, scaling, x, by_column=out.strides[0] < out.strides[1]).run(
-        sweeps.forward, (x, out), slot_sets=1
-    )
+    row_stride, column_stride = out.strides
+    _launch(sweeps.forward, plan, scaling, x, 0, row_stride < column_stride).run(scaling, (x, out))
 
 
 def jvp(plan: Plan, scaling: Scaling | None, x: np.ndarray, v: np.ndarray, out: np.ndarray) -> None:
-    _Launch(plan, scaling, x).run(sweeps.jvp, (x, v, out), slot_sets=2)
+    _launch(sweeps.jvp, plan, scaling, x).run(scaling, (x, v, out))
 
 
 def vjp(plan: Plan, scaling: Scaling | None, x: np.ndarray, g: np.ndarray, out: np.ndarray) -> None:
     """Leaves the columns of unused inputs as they are."""
-    _Launch(plan, scaling, x).run(sweeps.vjp, (x, g, out), slot_sets=2)
+    _launch(sweeps.vjp, plan, scaling, x).run(scaling, (x, g, out))
 
 
 def evaluate(
     plan: Plan, scaling: Scaling | None, x: np.ndarray, weights: np.ndarray, out: np.ndarray
 ) -> None:
     """out = terms @ weights.T"""
-    launch = _Launch(plan, scaling, x, passes=len(weights))
-    operands = (x, np.ascontiguousarray(weights, launch.dtype), out)
-    launch.run(sweeps.evaluate, operands, slot_sets=1, extra=len(weights))
+    launch = _launch(sweeps.evaluate, plan, scaling, x, len(weights))
+    launch.run(scaling, (x, np.ascontiguousarray(weights, launch.dtype), out))
 
 
 def evaluate_vjp(
@@ -59,11 +62,11 @@ def evaluate_vjp(
     for_weights: bool,
 ) -> np.ndarray:
     """Writes the gradient of `evaluate` for x as `vjp` does, and returns that for the weights."""
-    launch = _Launch(plan, scaling, x, passes=2 * len(weights))
-    sums = np.zeros((launch.workers if for_weights else 0, *weights.shape))
+    launch = _launch(sweeps.evaluate_vjp, plan, scaling, x, len(weights))
+    workers = launch.count_workers(x)
+    sums = np.zeros((workers if for_weights else 0, *weights.shape))
     weights = np.ascontiguousarray(weights, launch.dtype)
-    operands = (x, weights, g, x[:0] if out is None else out, sums)
-    launch.run(sweeps.evaluate_vjp, operands, slot_sets=2, extra=len(weights))
+    launch.run(scaling, (x, weights, g, x[:0] if out is None else out, sums), workers)
     return sums.sum(axis=0)
 
 
@@ -73,11 +76,11 @@ def moments(plan: Plan, scaling: Scaling | None, x: np.ndarray) -> tuple[np.ndar
     Returns counts (groups, 1), then means, sums of squared deviations and the largest distance
     from a running mean that starts at 0, each (groups, P).
     """
-    launch = _Launch(plan, scaling, x, passes=3, state=3 * plan.n_terms)
-    state = np.empty((launch.workers, launch.rows, 3 * plan.n_terms + 1))
-    launch.run(sweeps.moments, (x, state), slot_sets=1, extra=3 * plan.n_terms + 2)
+    launch, n_terms = _launch(sweeps.moments, plan, scaling, x), plan.n_terms
+    state = np.empty((launch.count_workers(x), launch.rows, 3 * n_terms + 1))
+    launch.run(scaling, (x, state), len(state))
     groups = state.reshape(-1, state.shape[2])
-    return groups[:, -1:], *np.split(groups[:, :-1], 3, axis=1)
+    return groups[:, -1:], *(groups[:, at * n_terms : (at + 1) * n_terms] for at in range(3))
 
 
 def precise_values(plan: Plan, mapping: np.ndarray, x: np.ndarray, coef: np.ndarray) -> np.ndarray:
@@ -102,18 +105,84 @@ def _run_precise(
     y: np.ndarray,
     *rest: np.ndarray,
 ) -> np.ndarray:
-    program, rows = plan.derived(make_program, _FLOAT64, False), precise.TILE_ROWS
-    work = 2 * len(x) * coef.size
-    workers = min(threads.count_workers(work), -(-len(x) // rows))
-    sums = np.empty((workers, rows, coef.size if y.size else 0))
-    values = 2 * (plan.n_slots + plan.n_terms) + 2 * len(coef) + 1 + sums.shape[2]
-    scratch = np.empty((workers, values * rows * 8 + ALIGNMENT), np.uint8)
-    tables = program.steps, program.recurrence, np.ascontiguousarray(mapping), program.no_scaling
-    operands = x, np.ascontiguousarray(coef), y, *rest, sums
-    _compile(precise.evaluate, _FLOAT64, _FLOAT64, rows)(
-        (*tables, scratch, *operands), workers, work
-    )
+    n_sums = coef.size if y.size else 0
+    values = 2 * (plan.n_slots + plan.n_terms) + 2 * len(coef) + 1 + n_sums
+    demand = Demand(2 * len(coef), values)
+    launch = _Launch(precise.evaluate, plan, demand, _FLOAT64, _FLOAT64, precise.TILE_ROWS)
+    launch.mapping = np.ascontiguousarray(mapping)
+    sums = np.empty((launch.count_workers(x), launch.rows, n_sums))
+    launch.run(None, (x, np.ascontiguousarray(coef), y, *rest, sums), len(sums))
     return sums
+
+
+class _Launch:
+    """A compiled kernel with its tables, for calls on one plan that are alike."""
+
+    def __init__(
+        self, kernel: Any, plan: Plan, demand: Demand, stored: np.dtype, dtype: np.dtype, rows: int
+    ) -> None:
+        panel = columns_in_panel(rows, dtype.itemsize)
+        self.dtype, self.rows = dtype, rows
+        self._steps, self._recurrence = (
+            plan.derived(make_steps, panel),
+            plan.derived(Plan.recurrence, dtype),
+        )
+        self.mapping, self._no_scaling = plan.mapping(dtype), np.empty((2, 0), dtype)
+        self._scratch_bytes = (demand.values + panel) * rows * dtype.itemsize + ALIGNMENT
+        self._row_work = demand.passes * plan.n_terms + len(plan.inputs)
+        self._kernel = _compile(kernel, stored, dtype, rows)
+
+    def count_workers(self, x: np.ndarray) -> int:
+        return min(threads.count_workers(len(x) * self._row_work), -(-len(x) // self.rows))
+
+    def run(self, scaling: Scaling | None, operands: tuple[Any, ...], workers: int = 0) -> None:
+        work = len(operands[0]) * self._row_work
+        workers = workers or (
+            1 if work < threads.PARALLEL_WORK else self.count_workers(operands[0])
+        )
+        table = scaling.table(self.dtype) if scaling else self._no_scaling
+        scratch = np.empty((workers, self._scratch_bytes), np.uint8)
+        self._kernel(
+            (self._steps, self._recurrence, self.mapping, table, scratch, *operands), workers, work
+        )
+
+
+def _launch(
+    kernel: Any,
+    plan: Plan,
+    scaling: Scaling | None,
+    x: np.ndarray,
+    outputs: int = 0,
+    by_column: bool = False,
+) -> _Launch:
+    is_double = scaling is not None and scaling.needs_float64
+    return plan.derived(
+        _prepare, kernel, x.dtype, is_double, len(x).bit_length(), outputs, by_column
+    )
+
+
+def _prepare(
+    plan: Plan,
+    kernel: Any,
+    stored: np.dtype,
+    is_double: bool,
+    row_bits: int,
+    outputs: int,
+    by_column: bool,
+) -> _Launch:
+    """It serves every number of rows with so many binary digits."""
+    slots, terms = plan.n_slots, plan.n_terms
+    demand = {
+        sweeps.forward: Demand(1, slots, by_column=by_column),
+        sweeps.jvp: Demand(1, 2 * slots),
+        sweeps.vjp: Demand(1, 2 * slots),
+        sweeps.evaluate: Demand(outputs, slots + outputs),
+        sweeps.evaluate_vjp: Demand(2 * outputs, 2 * slots + outputs),
+        sweeps.moments: Demand(3, slots + 3 * terms + 2, has_state=True),
+    }[kernel]
+    dtype = _FLOAT64 if is_double or demand.has_state or stored == _FLOAT64 else _FLOAT32
+    rows = tile_rows(plan, demand, dtype.itemsize, 2 ** (row_bits - 1))
+    return _Launch(kernel, plan, demand, stored, dtype, rows)
 
 
 def _operand_types(kernel: Any, stored: Any, computed: Any) -> tuple[Any, ...]:
@@ -130,66 +199,26 @@ def _operand_types(kernel: Any, stored: Any, computed: Any) -> tuple[Any, ...]:
     }[kernel]
 
 
-def _suits_tiles(plan: Plan, tile_bytes: int, work: int, by_column: bool) -> bool:
-    if work < threads.PARALLEL_WORK:
-        # Lenient, so that raising the degree on small data does not call for another build.
-        return tile_bytes <= 8 * _MOST_TILE_BYTES
-    if by_column:  # a row at a time would touch a cache line for every value
-        return tile_bytes <= max(8 * _MOST_TILE_BYTES, work // 8)
-    has_long_runs = plan.n_terms >= max(_WIDE_ROW, _LONG_RUN * len(plan.outputs))
-    return tile_bytes <= _MOST_TILE_BYTES and not has_long_runs
-
-
-class _Launch:
-    """The precision, the tiling and the threads for one call."""
-
-    __slots__ = ("dtype", "program", "rows", "scaling", "stored", "work", "workers")
-
-    def __init__(
-        self,
-        plan: Plan,
-        scaling: Scaling | None,
-        x: np.ndarray,
-        passes: int = 1,
-        state: int = 0,
-        by_column: bool = False,
-    ) -> None:
-        """`passes` is the cost of a term, and `state` the running float64 values of a lane."""
-        self.stored, self.scaling, n_rows = x.dtype, scaling, len(x)
-        self.dtype = _FLOAT64 if state or (scaling and scaling.needs_float64) else x.dtype
-        work = n_rows * plan.n_terms
-        fewest = _FEWEST_ROWS_WITH_STATE if state else _FEWEST_TILED_ROWS
-        tile_bytes = (plan.n_slots + state) * TILE_ROWS * self.dtype.itemsize
-        tiled = n_rows >= fewest and _suits_tiles(plan, tile_bytes, work, by_column)
-        self.rows = TILE_ROWS if tiled else 1
-        self.program = plan.derived(make_program, self.dtype, tiled, tiled and by_column)
-        self.work = work * passes
-        self.workers = min(threads.count_workers(self.work), -(-n_rows // self.rows))
-
-    def run(self, kernel: Any, operands: tuple[Any, ...], slot_sets: int, extra: int = 0) -> None:
-        steps, recurrence, mapping, no_scaling, n_slots, panel = self.program
-        table = self.scaling.table(self.dtype) if self.scaling else no_scaling
-        size = (slot_sets * n_slots + panel + extra) * self.rows * self.dtype.itemsize
-        scratch = np.empty((self.workers, size + ALIGNMENT), np.uint8)
-        compiled = _compile(kernel, self.stored, self.dtype, self.rows)
-        compiled((steps, recurrence, mapping, table, scratch, *operands), self.workers, self.work)
-
-
 @cache
 def _compile(kernel: Any, stored: np.dtype, dtype: np.dtype, rows: int) -> Kernel:
-    computed = numba.from_dtype(dtype)
+    computed, element = numba.from_dtype(dtype), STORED_TYPES[stored.name]
     kind = Lanes(computed, rows) if rows > 1 else computed
-    operands = _operand_types(kernel, numba.from_dtype(stored), computed)
+    operands = _operand_types(kernel, element, computed)
     table = types.Array(computed, 2, "C")
-    tables = (types.int64[:, ::1], table, table, table)
 
     def run_share(arguments: Any, worker: int, workers: int) -> None:
-        tables, scratch, operands = arguments[:4], arguments[4], arguments[5:]
+        table, recurrence, mapping, scaling, scratch = arguments[:5]
+        operands = arguments[5:]
+        slots, steps = values_in(kind, scratch, worker), records_in(Step, table)
+        keep_rolled(slots)
+        first, second, third, end, n_slots = steps[0]
+        tables = Tables(steps, first, second, third, end, n_slots, recurrence, mapping, scaling)
         n_rows = operands[0].shape[0]
         tiles = (n_rows + rows - 1) // rows
         start = tiles * worker // workers * rows
         stop = smaller(tiles * (worker + 1) // workers * rows, n_rows)
-        kernel(values_in(kind, scratch, worker), operands, tables, start, stop, worker)
+        kernel(slots, operands, tables, start, stop, worker)
 
-    name = f"{kernel.__name__}_{stored}_{dtype}_{rows}"
-    return Kernel(run_share, name, (*tables, types.uint8[:, ::1], *operands))
+    arguments = types.int64[:, ::1], table, table, table, types.uint8[:, ::1], *operands
+    # Counting references to the arrays would be a tenth of a small call.
+    return Kernel(run_share, f"{kernel.__name__}_{element}_{dtype}_{rows}", arguments, _nrt=False)

@@ -17,6 +17,7 @@ from numba.core import cgutils
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
 ALIGNMENT = 512  # bytes; at least the size of the widest value
+_PANEL_BYTES = 8192  # leaves most of the first-level cache to the slots
 _INT32 = ir.IntType(32)
 
 
@@ -144,6 +145,30 @@ def values_in(typing: Any, kind: Any, scratch: Any, worker: Any) -> Any:
 
 
 @intrinsic
+def pointer_to(typing: Any, matrix: Any, row: Any, column: Any) -> Any:
+    """The place of `matrix[row, column]`, without Numba's test for negative indices."""
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        array = context.make_array(matrix)(context, builder, values[0])
+        return cgutils.get_item_pointer(context, builder, matrix, array, values[1:])
+
+    return types.CPointer(matrix.dtype)(matrix, types.intp, types.intp), generate
+
+
+@intrinsic
+def records_in(typing: Any, kind: Any, table: Any) -> Any:
+    """A pointer to the rows of a contiguous table, as named tuples of the class `kind`."""
+    record = kind.instance_class
+    pointer = types.CPointer(types.NamedUniTuple(table.dtype, len(record._fields), record))
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        array = context.make_array(table)(context, builder, values[1])
+        return builder.bitcast(array.data, context.get_value_type(pointer))
+
+    return pointer(kind, table), generate
+
+
+@intrinsic
 def advance(typing: Any, pointer: Any, count: Any) -> Any:
     """The pointer `count` values further on."""
     return pointer(pointer, types.intp), lambda _, builder, __, v: builder.gep(v[0], [v[1]])
@@ -165,6 +190,32 @@ def width(typing: Any, pointer: Any) -> Any:
     """How many rows one of the values at `pointer` holds."""
     lanes = _width(pointer.dtype)
     return types.intp(pointer), lambda context, *_: context.get_constant(types.intp, lanes)
+
+
+def columns_in_panel(rows: int, itemsize: int) -> int:
+    """How many values a kernel takes between its scratch memory and an array at a time."""
+    return max(_PANEL_BYTES // (rows * itemsize), 16)
+
+
+@intrinsic
+def panel_width(typing: Any, pointer: Any) -> Any:
+    """`columns_in_panel` for the values at `pointer`."""
+    columns = columns_in_panel(_width(pointer.dtype), _element(pointer.dtype).bitwidth // 8)
+    return types.intp(pointer), lambda context, *_: context.get_constant(types.intp, columns)
+
+
+@intrinsic
+def keep_rolled(typing: Any, pointer: Any) -> Any:
+    """Stops LLVM from unrolling the calling function's loops, if they are over `Lanes`.
+
+    Those loops are short, and several vectors wide already: unrolling them only delays the build.
+    """
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        if isinstance(pointer.dtype, Lanes):
+            builder.function.attributes.add("optsize")
+
+    return types.void(pointer), generate
 
 
 @intrinsic

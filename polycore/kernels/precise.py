@@ -7,16 +7,8 @@ polynomials, then their low parts. Values come back the same way, as (n, 2k).
 from typing import Any
 
 from polycore.kernels.lanes import advance, fused, smaller, spread
-from polycore.kernels.sweeps import (
-    HELPERS,
-    LENGTH,
-    RECURRENCE,
-    SLOTS,
-    clear,
-    compiled,
-    read_inputs,
-    silence_padding,
-)
+from polycore.kernels.program import Tables
+from polycore.kernels.sweeps import clear, compiled, read_inputs, silence_padding
 from polycore.kernels.transfer import read, write
 
 TILE_ROWS = 16
@@ -44,47 +36,42 @@ def _multiply(a: Pair, b: Pair) -> Pair:
 
 
 @compiled
-def _fill(high: Any, low: Any, x: Any, row: int, rows: int, tables: Any) -> None:
+def _fill(high: Any, low: Any, x: Any, row: int, rows: int, tables: Tables) -> None:
     """The slots, and straight after them the terms."""
-    steps, recurrence, mapping, _ = tables
-    zero = spread(high, 0.0)
-    high[0], low[0] = spread(high, 1.0), zero
-    slot = read_inputs(high, x, row, rows, steps)
+    high[0], low[0] = spread(high, 1.0), spread(high, 0.0)
+    slot, mapping = read_inputs(high, x, row, rows, tables), tables.mapping
     for i in range(slot - 1):
         shifted, error = exact_sum(high[1 + i], spread(high, -mapping[0, i]))
         high[1 + i], low[1 + i] = _multiply(
             exact_sum(shifted, error - mapping[1, i]), (mapping[2, i], 0.0)
         )
-    for step in range(steps[0, RECURRENCE], steps[0, HELPERS]):
-        degree = steps[step, 3]
+    for at in range(tables.recurrence_start, tables.helpers_start):
+        step = tables.steps[at]
         # Exact for plain powers and Chebyshev's, the solver's two families.
-        growth, decay = recurrence[degree, 0], -recurrence[degree, 1]
-        for i in range(steps[step, LENGTH]):
-            t, last, before = (
-                steps[step, 0] + i,
-                steps[step, 1] + i,
-                steps[step, 2] + i * (degree > 2),
-            )
+        growth, decay = tables.recurrence[step.degree, 0], -tables.recurrence[step.degree, 1]
+        for i in range(step.length):
+            t, last, before = step.left + i, step.right + i, step.before + i * (step.degree > 2)
             a, b = _multiply((high[t], low[t]), (high[last], low[last]))
             if decay != 0:
                 a, b = add((a * growth, b * growth), (high[before] * decay, low[before] * decay))
             high[slot], low[slot] = exact_sum(a, b)
             slot += 1
-    for step in range(steps[0, HELPERS], len(steps)):
-        left = high[steps[step, 0]], low[steps[step, 0]]
-        for right in range(steps[step, 1], steps[step, 1] + steps[step, LENGTH]):
+    for at in range(tables.helpers_start, tables.end):
+        step = tables.steps[at]
+        left = high[step.left], low[step.left]
+        for right in range(step.right, step.right + step.length):
             high[slot], low[slot] = _multiply(left, (high[right], low[right]))
             slot += 1
 
 
 @compiled
-def evaluate(high: Any, operands: Any, tables: Any, start: int, stop: int, worker: int) -> None:
+def evaluate(high: Any, operands: Any, tables: Tables, start: int, stop: int, worker: int) -> None:
     """Writes the values to `out`; or, given y, each lane's (w * (y - values)).T @ terms to `sums`.
 
     An empty w stands for ones.
     """
     x, coef, y, w, out, sums = operands
-    n_slots, k, n_terms = tables[0][0, SLOTS], len(coef) // 2, coef.shape[1]
+    n_slots, k, n_terms = tables.n_slots, len(coef) // 2, coef.shape[1]
     low = advance(high, n_slots + n_terms)
     terms, terms_low = advance(high, n_slots), advance(low, n_slots)
     values = advance(terms_low, n_terms)

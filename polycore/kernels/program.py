@@ -1,37 +1,44 @@
 """A plan as the tables that the CPU kernels read."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from polycore.plan import Plan, join_runs, starts
 
-TILE_ROWS = 64
 
-# Columns in a panel, which must fit the first-level cache with room to spare.
-_TILE_PANEL_BYTES = 16 * 1024
-_ROW_PANEL = 1024
-# For a column-major output: the columns written side by side, and the memory for tiles of slots.
-_COLUMN_PANEL, _COLUMN_BYTES = 8, 256 * 1024
+class Step(NamedTuple):
+    """A run of the plan, or of inputs from column `left` on, or of the recurrence.
+
+    The recurrence multiplies t in `left` by f[e-1] in `right`; `before` holds f[e-2].
+    """
+
+    left: int
+    right: int
+    before: int
+    degree: int
+    length: int
 
 
-class Program(NamedTuple):
-    steps: np.ndarray  # see `polycore.kernels.sweeps`
+class Tables(NamedTuple):
+    """What a kernel gets. The steps are those of the inputs and then of three more sections."""
+
+    steps: Any  # a pointer
+    recurrence_start: int
+    helpers_start: int
+    outputs_start: int
+    end: int
+    n_slots: int
     recurrence: np.ndarray
     mapping: np.ndarray
-    no_scaling: np.ndarray
-    n_slots: int  # of all the tiles held at once
-    panel: int
+    scaling: np.ndarray  # no columns if there is none
 
 
-def make_program(plan: Plan, dtype: np.dtype, tiled: bool, by_column: bool = False) -> Program:
-    panel = _TILE_PANEL_BYTES // (TILE_ROWS * dtype.itemsize) if tiled else _ROW_PANEL
-    tiles = 1
-    if by_column:
-        panel, tiles = (
-            _COLUMN_PANEL,
-            max(_COLUMN_BYTES // (plan.n_slots * TILE_ROWS * dtype.itemsize), 1),
-        )
+def make_steps(plan: Plan, panel: int) -> np.ndarray:
+    """A `Step` in each row, below one with the five integers of `Tables`.
+
+    No run of outputs crosses a multiple of `panel` columns.
+    """
     recurrence = _single_runs(plan.recurrence_steps())
     # Degree 2 has the one slot of f0 behind it, where higher degrees have a slot for each input.
     is_second = recurrence[:, 3] == 2
@@ -47,15 +54,12 @@ def make_program(plan: Plan, dtype: np.dtype, tiled: bool, by_column: bool = Fal
         _split(plan.outputs, panel),
     ]
     ends = 1 + np.cumsum([len(section) for section in sections])
-    steps = np.zeros((ends[-1], 6), np.int64)
-    steps[0] = *ends[:3], plan.n_slots, panel, tiles
+    steps = np.zeros((ends[-1], len(Step._fields)), np.int64)
+    steps[0] = *ends, plan.n_slots
     for section, end in zip(sections, ends, strict=True):
         rows = steps[end - len(section) : end]
         rows[:, : section.shape[1] - 1], rows[:, -1] = section[:, :-1], section[:, -1]
-    no_scaling = np.empty((2, 0), dtype)
-    return Program(
-        steps, plan.recurrence(dtype), plan.mapping(dtype), no_scaling, tiles * plan.n_slots, panel
-    )
+    return steps
 
 
 def _single_runs(table: np.ndarray) -> np.ndarray:

@@ -1,0 +1,174 @@
+"""Moving a block of a row-major array to or from the lanes of a tile, transposed in registers.
+
+A block has as many rows as a 64-byte vector has numbers; halves count as float32.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic
+
+from polycore.kernels import storage
+from polycore.kernels.lanes import shuffle
+
+
+def side_of(stored: Any) -> int:
+    """The rows of a block."""
+    return 8 if stored.bitwidth == 64 else 16
+
+
+def _transpose(builder: Any, vectors: list[Any], unit: int = 1) -> list[Any]:
+    """Transposes n vectors with each of their groups of n units, a unit being so many lanes."""
+    count, lanes = len(vectors), vectors[0].type.count
+    evens, odds = (
+        [
+            source + group + at * unit + lane
+            for group in range(0, lanes, count * unit)
+            for source in (0, lanes)
+            for at in range(parity, count, 2)
+            for lane in range(unit)
+        ]
+        for parity in (0, 1)
+    )
+    for _ in range(count.bit_length() - 1):
+        pairs = list(zip(vectors[::2], vectors[1::2], strict=True))
+        vectors = [shuffle(builder, *pair, picks) for picks in (evens, odds) for pair in pairs]
+    return vectors
+
+
+def _transpose_square(builder: Any, vectors: list[Any]) -> list[Any]:
+    """Within each 16 bytes, and then among them, so that a shuffle is one cheap instruction."""
+    unit = len(vectors) // 4
+    quarters = [_transpose(builder, vectors[at * unit : (at + 1) * unit]) for at in range(4)]
+    across = [_transpose(builder, list(each), unit) for each in zip(*quarters, strict=True)]
+    return [vector for each in zip(*across, strict=True) for vector in each]
+
+
+def _join(builder: Any, vectors: list[Any]) -> Any:
+    """One vector of up to four."""
+    if len(vectors) == 1:
+        return vectors[0]
+    if len(vectors) > 2:  # a shuffle takes two vectors of one length, so three are padded
+        vectors = [_join(builder, vectors[:2]), _join(builder, [vectors[2], vectors[-1]])]
+    first, second = vectors
+    return shuffle(builder, first, second, range(2 * first.type.count))
+
+
+def _fence(builder: Any, vector: Any) -> Any:
+    """Keeps LLVM from redoing a wide shuffle once for each of the pieces that are stored."""
+    kind = vector.type
+    name = f"llvm.arithmetic.fence.v{kind.count}{kind.element.intrinsic_name}"
+    fence = cgutils.get_or_insert_function(builder.module, ir.FunctionType(kind, [kind]), name)
+    return builder.call(fence, [vector])
+
+
+class _Block:
+    """The code for one block in the array. Its columns come and go as float vectors."""
+
+    def __init__(self, builder: Any, corner: Any, row_step: Any, stored: Any, columns: int) -> None:
+        self.builder, self.corner, self.row_step = builder, corner, row_step
+        self.stored, self.rows, self.columns = stored, side_of(stored), columns
+
+    def _at(self, row: int, count: int) -> Any:
+        first = self.builder.gep(
+            self.corner, [self.builder.mul(self.row_step, self.row_step.type(row))]
+        )
+        return self.builder.bitcast(first, ir.VectorType(first.type.pointee, count).as_pointer())
+
+    def _load(self, row: int, count: int) -> Any:
+        return self.builder.load(self._at(row, count), align=1)
+
+    def read(self) -> list[Any]:
+        builder, rows, columns = self.builder, self.rows, self.columns
+
+        def decoded(pieces: list[Any]) -> Any:
+            return storage.decode(builder, _join(builder, pieces), self.stored)
+
+        if columns == rows:
+            return _transpose_square(
+                builder, [decoded([self._load(at, rows)]) for at in range(rows)]
+            )
+        if columns == 4:
+            quads = [self._load(row, 4) for row in range(rows)]
+            return _transpose(builder, [decoded(quads[at::4]) for at in range(4)])
+        size = rows * columns
+        block = decoded([self._load(0, size)])
+        return [shuffle(builder, block, block, range(at, size, columns)) for at in range(columns)]
+
+    def write(self, vectors: list[Any]) -> None:
+        builder, rows, columns = self.builder, self.rows, self.columns
+        if columns == rows:
+            vectors = _transpose_square(builder, vectors)
+        elif columns == 4:
+            vectors = [_fence(builder, vector) for vector in _transpose(builder, vectors)]
+        else:
+            joined = _join(builder, vectors)
+            order = [column * rows + row for row in range(rows) for column in range(columns)]
+            vectors = [shuffle(builder, joined, joined, order)]
+        pieces = [storage.encode(builder, vector, self.stored) for vector in vectors]
+        if columns == 4:
+            pieces = [
+                shuffle(builder, piece, piece, range(at, at + 4))
+                for at in range(0, rows, 4)
+                for piece in pieces
+            ]
+        for row, piece in enumerate(pieces):
+            builder.store(piece, self._at(row, piece.type.count), align=1)
+
+
+def block_move(reading: bool, columns: int) -> Callable[..., None]:
+    """`move(corner, row_step, tile, lane)`, for a square block or one of up to four columns.
+
+    From four up, the columns must be adjacent in memory. With fewer, the block must be contiguous.
+    """
+
+    @intrinsic
+    def move(typing: Any, corner: Any, row_step: Any, tile: Any, lane: Any) -> Any:
+        stored, held = corner.dtype, tile.dtype.dtype
+        moved = stored if isinstance(stored, types.Float) else types.float32
+
+        def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
+            block = _Block(builder, values[0], values[1], stored, columns)
+            number = context.get_value_type(held)
+            first = builder.gep(builder.bitcast(values[2], number.as_pointer()), [values[3]])
+            places = [
+                builder.bitcast(
+                    builder.gep(first, [values[3].type(column * tile.dtype.width)]),
+                    ir.VectorType(number, block.rows).as_pointer(),
+                )
+                for column in range(columns)
+            ]
+            if reading:
+                for vector, place in zip(block.read(), places, strict=True):
+                    builder.store(storage.resize(builder, vector, held), place, align=1)
+            else:
+                vectors = [builder.load(place, align=1) for place in places]
+                block.write([storage.resize(builder, vector, moved) for vector in vectors])
+
+        return types.void(corner, types.intp, tile, types.intp), generate
+
+    return move
+
+
+def number_move(reading: bool) -> Callable[..., None]:
+    """`move(in_array, in_tile)`, for pointers to one number."""
+
+    @intrinsic
+    def move(typing: Any, in_array: Any, in_tile: Any) -> Any:
+        stored = in_array.dtype
+        moved = stored if isinstance(stored, types.Float) else types.float32
+
+        def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
+            if reading:
+                number = storage.decode(builder, builder.load(values[0]), stored)
+                builder.store(storage.resize(builder, number, in_tile.dtype), values[1])
+            else:
+                number = storage.resize(builder, builder.load(values[1]), moved)
+                builder.store(storage.encode(builder, number, stored), values[0])
+
+        return types.void(in_array, in_tile), generate
+
+    return move

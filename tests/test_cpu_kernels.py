@@ -1,0 +1,108 @@
+"""Every build of the CPU kernels, whichever one a shape would pick, and the half types."""
+
+import ml_dtypes
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from numpy.testing import assert_array_equal
+
+from polycore import Basis, Standardizer
+from polycore.kernels import cpu, threads
+from polycore.plan import make_plan
+from tests import oracle
+from tests.oracle import assert_close
+from tests.processes import run_python
+from tests.strategies import bases, sample
+
+HALVES = [np.float16, ml_dtypes.bfloat16]
+
+
+@pytest.fixture
+def force_tiles(monkeypatch):
+    """Sets the rows of a tile, and has even small jobs shared among threads."""
+
+    def force(rows):
+        make_plan.cache_clear()
+        monkeypatch.setattr(cpu, "tile_rows", lambda *_: rows)
+        monkeypatch.setattr(threads, "PARALLEL_WORK", 1)
+
+    yield force
+    make_plan.cache_clear()
+
+
+def framed(values, order):
+    """A copy inside a larger array of NaN, and that array."""
+    frame = np.full(np.add(values.shape, 2), np.nan, values.dtype, order)
+    frame[1:-1, 1:-1] = values
+    return frame[1:-1, 1:-1], frame
+
+
+@pytest.mark.parametrize(("dtype", "rows"), [("f", 32), ("f", 128), ("d", 16), ("d", 64)])
+@given(bases(most_inputs=20, highest=2) | bases(), st.integers(1, 300), st.sampled_from("CF"))
+def test_short_and_long_tiles(force_tiles, dtype, rows, case, n, order):
+    force_tiles(rows)
+    d, options = case
+    basis = Basis(d, **options)
+    x, g = (np.asarray(sample((n, k), dtype, k), order=order) for k in (d, basis.n_terms))
+    expected = oracle.expand(x, **options)
+    assert_close(basis.expand(x), expected, dtype)
+    out, frame = framed(g, order)
+    basis.expand(framed(x, order)[0], out=out)
+    assert_close(out, expected, dtype)
+    assert np.isnan(frame).sum() == frame.size - out.size
+    assert_close(basis.vjp(x, g), oracle.vjp(x, g, **options), dtype)
+
+
+def same_bits(actual, expected):
+    assert actual.dtype == expected.dtype
+    actual, expected = actual.astype(np.float32), expected.astype(np.float32)
+    assert_array_equal(actual, expected)
+    assert_array_equal(np.signbit(actual[actual == 0]), np.signbit(expected[actual == 0]))
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize("dtype", HALVES)
+@pytest.mark.parametrize("rows", [1, 64])
+def test_every_half_is_read_and_rounded_as_numpy_does(force_tiles, dtype, rows):
+    force_tiles(rows)
+    every = np.arange(2**16, dtype=np.uint16).view(dtype)
+    # Times 1.5, half of all values are ties.
+    partners = np.random.default_rng(0).permutation(every), np.full_like(every, 1.5)
+    x = np.column_stack([every, *partners])
+    a, b, c = x.astype(np.float32).T
+    expected = np.column_stack([a, a * a, a * b, a * c]).astype(dtype)
+    same_bits(Basis(3, terms=[(0,), (0, 0), (0, 1), (0, 2)]).expand(x), expected)
+
+
+@pytest.mark.parametrize("dtype", HALVES)
+@given(bases(most_inputs=20, highest=2), st.sampled_from([3, 16, 150]), st.sampled_from("CF"))
+def test_halves_equal_float32_rounded_once(dtype, case, n, order):
+    d, options = case
+    basis = Basis(d, **options)
+    x, g = (np.asarray(sample((n, k), dtype, k), order=order) for k in (d, basis.n_terms))
+    wide_x, wide_g = x.astype(np.float32), g.astype(np.float32)
+    same_bits(basis.expand(x, out=np.empty_like(g)), basis.expand(wide_x).astype(dtype))
+    same_bits(basis.vjp(x, g), basis.vjp(wide_x, wide_g).astype(dtype))
+
+
+def test_halves_in_the_other_kernels():
+    basis, x = Basis(3, 2), sample((20, 3), np.float16) + 100
+    narrow, wide = (Standardizer(basis).update(each) for each in (x, x.astype(np.float32)))
+    assert_array_equal([narrow.means, narrow.stds], [wide.means, wide.stds])
+    assert narrow.scaling.needs_float64
+    same_bits(narrow.expand(x), wide.expand(x.astype(np.float32)).astype(np.float16))
+    same_bits(basis.jvp(x, x), basis.jvp(*[x.astype(np.float32)] * 2).astype(np.float16))
+
+
+def test_a_processor_without_wide_vectors_or_half_instructions(tmp_path):
+    run_python(
+        """
+        import numpy as np, polycore
+        x = (np.arange(1700).reshape(100, 17) % 7).astype("float16")
+        expected = np.hstack([x, x * x])
+        assert (polycore.expand(x, 2, max_interaction=1) == expected).all()
+        """,
+        NUMBA_CPU_NAME="generic",
+        NUMBA_CACHE_DIR=str(tmp_path),
+    )
