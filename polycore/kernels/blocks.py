@@ -1,6 +1,7 @@
 """Moving a block of a row-major array to or from the lanes of a tile, transposed in registers.
 
-A block has as many rows as a 64-byte vector has numbers; halves count as float32.
+A block has as many rows as a 32-byte vector has numbers; halves count as float32. Larger ones
+are no faster with AVX-512, and overflow the registers without it.
 """
 
 from collections.abc import Callable
@@ -17,7 +18,7 @@ from polycore.kernels.lanes import shuffle
 
 def side_of(stored: Any) -> int:
     """The rows of a block."""
-    return 8 if stored.bitwidth == 64 else 16
+    return 4 if stored.bitwidth == 64 else 8
 
 
 def _transpose(builder: Any, vectors: list[Any], unit: int = 1) -> list[Any]:
@@ -41,9 +42,9 @@ def _transpose(builder: Any, vectors: list[Any], unit: int = 1) -> list[Any]:
 
 def _transpose_square(builder: Any, vectors: list[Any]) -> list[Any]:
     """Within each 16 bytes, and then among them, so that a shuffle is one cheap instruction."""
-    unit = len(vectors) // 4
-    quarters = [_transpose(builder, vectors[at * unit : (at + 1) * unit]) for at in range(4)]
-    across = [_transpose(builder, list(each), unit) for each in zip(*quarters, strict=True)]
+    unit = len(vectors) // 2
+    halves = _transpose(builder, vectors[:unit]), _transpose(builder, vectors[unit:])
+    across = [_transpose(builder, list(pair), unit) for pair in zip(*halves, strict=True)]
     return [vector for each in zip(*across, strict=True) for vector in each]
 
 

@@ -14,6 +14,7 @@ from polycore.kernels import precise, sweeps, threads
 from polycore.kernels.compiled import Kernel
 from polycore.kernels.lanes import (
     ALIGNMENT,
+    PANEL_SLACK,
     Lanes,
     columns_in_panel,
     keep_rolled,
@@ -128,7 +129,9 @@ class _Launch:
             plan.derived(Plan.recurrence, dtype),
         )
         self.mapping, self._no_scaling = plan.mapping(dtype), np.empty((2, 0), dtype)
-        self._scratch_bytes = (demand.values + panel) * rows * dtype.itemsize + ALIGNMENT
+        self._scratch_bytes = (
+            demand.values + panel + PANEL_SLACK
+        ) * rows * dtype.itemsize + ALIGNMENT
         self._row_work = demand.passes * plan.n_terms + len(plan.inputs)
         self._kernel = _compile(kernel, stored, dtype, rows)
 

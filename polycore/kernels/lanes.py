@@ -18,6 +18,7 @@ from numba.extending import intrinsic, lower_builtin, models, register_model, ty
 
 ALIGNMENT = 512  # bytes; at least the size of the widest value
 _PANEL_BYTES = 8192  # leaves most of the first-level cache to the slots
+PANEL_SLACK = 7  # further columns that the last panel takes, since a few move slowly alone
 _INT32 = ir.IntType(32)
 
 
@@ -198,10 +199,16 @@ def columns_in_panel(rows: int, itemsize: int) -> int:
 
 
 @intrinsic
-def panel_width(typing: Any, pointer: Any) -> Any:
-    """`columns_in_panel` for the values at `pointer`."""
+def panel_count(typing: Any, pointer: Any, remaining: Any) -> Any:
+    """How many of the `remaining` columns go in the next panel of the values at `pointer`."""
     columns = columns_in_panel(_width(pointer.dtype), _element(pointer.dtype).bitwidth // 8)
-    return types.intp(pointer), lambda context, *_: context.get_constant(types.intp, columns)
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        left = values[1]
+        is_last = builder.icmp_signed("<=", left, left.type(columns + PANEL_SLACK))
+        return builder.select(is_last, left, left.type(columns))
+
+    return types.intp(pointer, types.intp), generate
 
 
 @intrinsic

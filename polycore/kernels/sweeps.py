@@ -16,7 +16,7 @@ from polycore.kernels.lanes import (
     lane_sum,
     larger_size,
     numbers,
-    panel_width,
+    panel_count,
     plus,
     pointer_to,
     smaller,
@@ -115,10 +115,12 @@ def forward(slots: Any, operands: Any, tables: Tables, start: int, stop: int, wo
     for row in range(start, stop, width(slots)):
         rows, step = smaller(width(slots), stop - row), advance(tables.steps, tables.outputs_start)
         _fill_slots(slots, x, row, rows, tables)
-        for column in range(0, n_terms, panel_width(slots)):
-            count = smaller(panel_width(slots), n_terms - column)
+        column = 0
+        while column < n_terms:
+            count = panel_count(slots, n_terms - column)
             step = _terms(slots, tables.scaling, step, column, count, panel)
             write(out, row, rows, column, count, panel)
+            column += count
 
 
 @compiled
@@ -161,11 +163,13 @@ def jvp(slots: Any, operands: Any, tables: Tables, start: int, stop: int, worker
         rows, step = smaller(width(slots), stop - row), advance(tables.steps, tables.outputs_start)
         _fill_slots(slots, x, row, rows, tables)
         _fill_tangents(slots, tangents, v, row, rows, tables)
-        for column in range(0, out.shape[1], panel_width(slots)):
-            count = smaller(panel_width(slots), out.shape[1] - column)
+        column = 0
+        while column < out.shape[1]:
+            count = panel_count(slots, out.shape[1] - column)
             step = _push(slots, tangents, step, count, panel)
             _rescale(panel, tables.scaling, column, count)
             write(out, row, rows, column, count, panel)
+            column += count
 
 
 @compiled
@@ -234,11 +238,13 @@ def vjp(slots: Any, operands: Any, tables: Tables, start: int, stop: int, worker
         rows, step = smaller(width(slots), stop - row), advance(tables.steps, tables.outputs_start)
         _fill_slots(slots, x, row, rows, tables)
         clear(adjoints, tables.n_slots)
-        for column in range(0, g.shape[1], panel_width(slots)):
-            count = smaller(panel_width(slots), g.shape[1] - column)
+        column = 0
+        while column < g.shape[1]:
+            count = panel_count(slots, g.shape[1] - column)
             read(g, row, rows, column, count, panel)
             _rescale(panel, tables.scaling, column, count)
             step = _pull(slots, adjoints, step, count, panel)
+            column += count
         _write_gradient(slots, adjoints, out, row, rows, tables)
 
 
@@ -247,20 +253,22 @@ def evaluate(slots: Any, operands: Any, tables: Tables, start: int, stop: int, w
     """out = terms @ weights.T"""
     keep_rolled(slots)
     x, weights, out = operands
-    panel, (n_outputs, n_terms) = advance(slots, tables.n_slots), weights.shape
-    totals = advance(panel, panel_width(slots))
+    totals, (n_outputs, n_terms) = advance(slots, tables.n_slots), weights.shape
+    panel = advance(totals, n_outputs)
     for row in range(start, stop, width(slots)):
         rows, step = smaller(width(slots), stop - row), advance(tables.steps, tables.outputs_start)
         _fill_slots(slots, x, row, rows, tables)
         clear(totals, n_outputs)
-        for column in range(0, n_terms, panel_width(slots)):
-            count = smaller(panel_width(slots), n_terms - column)
+        column = 0
+        while column < n_terms:
+            count = panel_count(slots, n_terms - column)
             step = _terms(slots, tables.scaling, step, column, count, panel)
             for output in range(n_outputs):
                 total, weight = spread(slots, 0.0), pointer_to(weights, output, column)
                 for i in range(count):
                     total = plus(total, times(panel[i], weight[i]))
                 totals[output] = totals[output] + total
+            column += count
         write(out, row, rows, 0, n_outputs, totals)
 
 
@@ -275,15 +283,16 @@ def evaluate_vjp(
     keep_rolled(slots)
     x, weights, g, out, sums = operands
     scaling, (n_outputs, n_terms) = tables.scaling, weights.shape
-    adjoints, panel = advance(slots, tables.n_slots), advance(slots, 2 * tables.n_slots)
-    owed = advance(panel, panel_width(slots))
+    adjoints, owed = advance(slots, tables.n_slots), advance(slots, 2 * tables.n_slots)
+    panel = advance(owed, n_outputs)
     for row in range(start, stop, width(slots)):
         rows, step = smaller(width(slots), stop - row), advance(tables.steps, tables.outputs_start)
         _fill_slots(slots, x, row, rows, tables)
         clear(adjoints, tables.n_slots)
         read(g, row, rows, 0, n_outputs, owed)
-        for column in range(0, n_terms, panel_width(slots)):
-            count, first = smaller(panel_width(slots), n_terms - column), step
+        column = 0
+        while column < n_terms:
+            count, first = panel_count(slots, n_terms - column), step
             if sums.size:
                 step = _terms(slots, scaling, first, column, count, panel)
                 silence_padding(panel, count, rows)
@@ -299,6 +308,7 @@ def evaluate_vjp(
                         panel[i] = plus(panel[i], times(share, weight_row[i]))
                 _rescale(panel, scaling, column, count)
                 step = _pull(slots, adjoints, first, count, panel)
+            column += count
         if out.size:
             _write_gradient(slots, adjoints, out, row, rows, tables)
 
@@ -320,9 +330,9 @@ def moments(slots: Any, operands: Any, tables: Tables, start: int, stop: int, wo
     """
     keep_rolled(slots)
     x, state = operands
-    panel, n_terms = advance(slots, tables.n_slots), state.shape[2] // 3
-    running = advance(panel, panel_width(slots))
+    running, n_terms = advance(slots, tables.n_slots), state.shape[2] // 3
     counts, live = advance(running, 3 * n_terms), advance(running, 3 * n_terms + 1)
+    panel = advance(live, 1)
     clear(running, 3 * n_terms + 1)
     for row in range(start, stop, width(slots)):
         rows, step = smaller(width(slots), stop - row), advance(tables.steps, tables.outputs_start)
@@ -331,8 +341,9 @@ def moments(slots: Any, operands: Any, tables: Tables, start: int, stop: int, wo
         silence_padding(live, 1, rows)
         counts[0] = counts[0] + live[0]
         is_live, share = live[0], 1 / ((row - start) // width(slots) + 1)
-        for column in range(0, n_terms, panel_width(slots)):
-            count = smaller(panel_width(slots), n_terms - column)
+        column = 0
+        while column < n_terms:
+            count = panel_count(slots, n_terms - column)
             step = _terms(slots, tables.scaling, step, column, count, panel)
             means = advance(running, column)
             squares, sizes = advance(means, n_terms), advance(means, 2 * n_terms)
@@ -341,4 +352,5 @@ def moments(slots: Any, operands: Any, tables: Tables, start: int, stop: int, wo
                 means[i] = means[i] + deviation * share
                 squares[i] = squares[i] + deviation * (deviation * (1 - share))
                 sizes[i] = larger_size(sizes[i], deviation)
+            column += count
     write(state[worker], 0, width(slots), 0, state.shape[2], running)

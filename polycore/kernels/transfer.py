@@ -18,7 +18,7 @@ from polycore.kernels.lanes import Lanes, advance, keep_rolled, numbers, pointer
 # Inner functions own no memory, and reference counting would cost more than a small tile.
 JIT_OPTIONS = {"_nrt": False, "error_model": "numpy", "no_cfunc_wrapper": True}
 
-_CACHE_LINE = 64
+_CACHE_LINE, _NARROW_LEAD = 64, 4096  # bytes; the second is how far ahead narrow rows are fetched
 # Bytes in a row, and in a column-major tile, past which the next tile would not stay in the cache.
 _LONGEST_ROW, _LARGEST_TILE = 4096, 2**18
 
@@ -111,10 +111,12 @@ def _tile_move(reading: bool, stored: Any, height: int) -> Callable[..., None]:
         elif last >= 0 and column_step == 1 and row_step == count:
             for start in range(0, rows, side):
                 lane = smaller(start, last)
+                corner = advance(first, lane * count)
+                fetch_four(advance(corner, _NARROW_LEAD // size), line)
                 if count == 2:
-                    two(advance(first, lane * 2), 2, tile, lane)
+                    two(corner, 2, tile, lane)
                 else:
-                    three(advance(first, lane * 3), 3, tile, lane)
+                    three(corner, 3, tile, lane)
         elif reading and row_step == 0 and rows == height:  # the gradient of a sum
             for at in range(count):
                 lanes = numbers(advance(tile, at))
