@@ -3,11 +3,12 @@
 import pickle
 import tracemalloc
 import warnings
+from functools import partial
 
 import numpy as np
 import pandas as pd
 import pytest
-from hypothesis import given
+from hypothesis import assume, given
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose
 from sklearn import preprocessing
@@ -15,7 +16,10 @@ from sklearn.linear_model import LinearRegression, Ridge
 from sklearn.model_selection import GridSearchCV
 from sklearn.pipeline import make_pipeline
 
+from polycore import Basis
 from polycore.adapters.sklearn import CoefficientWarning, PolynomialRegressor
+from polycore.fitting import passes, products
+from polycore.fitting.frame import choose_frame
 from tests import oracle, rational
 from tests.strategies import bases, sample
 
@@ -206,6 +210,50 @@ def test_shapes_are_linear_regressions(targets, intercept):
     for name in ("coef_", "intercept_", "rank_"):
         oracle.assert_close(getattr(ours, name), getattr(theirs, name))
     oracle.assert_close(ours.predict(x), theirs.predict(terms))
+
+
+@given(bases(most_inputs=4, highest=4), st.booleans(), st.booleans())
+def test_sums_of_doubled_terms_give_the_gram_matrix(case, is_weighted, is_ridge):
+    d, options = case
+    basis = Basis(d, **options | {"family": "power", "domain": None})
+    assume(basis.n_terms)
+    w = 2 + sample((90, 1), seed=2) if is_weighted else None
+    rows = passes.Rows(5 + sample((90, d)), sample((90, 2), seed=1), w)
+    frame = choose_frame(basis, passes.summarize(d, is_ridge).run(rows))
+    terms = oracle.expand(rows.x, **frame.basis.arguments(), domain=frame.domain)
+    expected = (terms if w is None else terms * w).T @ np.hstack([terms, rows.y - frame.y_center])
+    oracle.assert_close(products.gram(frame, lambda step: step.run(rows)), expected)
+
+
+@pytest.mark.parametrize("last", ["free", "a sum", "three values", "nearly equal"])
+def test_many_rows_give_the_fit_of_their_distinct_ones(last, monkeypatch):
+    """Repeated rows round every running sum the same way, which is the worst case for it."""
+    x, y, calls = sample((40, 3)).round(3), sample(40, seed=1), []
+    x[:, 2] = {
+        "free": x[:, 2],
+        "a sum": x[:, 0] + x[:, 1],
+        "three values": np.resize([0.1, 0.3, 1.1], 40),
+        "nearly equal": x[:, 0] + x[:, 2] / 100,
+    }[last]
+    gram = products.gram
+    monkeypatch.setattr(products, "gram", lambda *each: calls.append(1) or gram(*each))
+    few = PolynomialRegressor(3).fit(x, y)
+    many = PolynomialRegressor(3).fit(np.tile(x, (8000, 1)), np.tile(y, 8000))
+    assert (many.rank_, calls) == (few.rank_, [1])
+    assert_allclose(many.predict(x), few.predict(x), atol=1e-10)
+
+
+@pytest.mark.parametrize("repeated", [0, 3])
+def test_fewer_rows_than_terms_give_the_smallest_interpolant(repeated):
+    x, y, new = sample((12, 5)), sample((12, 2), seed=1), sample((5, 5), seed=2)
+    options = {"degree": 2, "family": "chebyshev", "domain": (x.min(axis=0), x.max(axis=0))}
+    terms = partial(oracle.expand, include_bias=True, **options)
+    center = (y.min(axis=0) + y.max(axis=0)) / 2
+    expected = terms(new) @ np.linalg.pinv(terms(x)) @ (y - center) + center
+    again = np.arange(12 + repeated) % 12
+    model = PolynomialRegressor(2).fit(x[again], y[again], 2 + sample(len(again), seed=3))
+    assert model.rank_ == 11
+    assert_allclose(model.predict(new), expected, atol=1e-11)
 
 
 def test_dependent_terms():

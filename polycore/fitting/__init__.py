@@ -1,5 +1,5 @@
 """Polynomial least squares over streamed rows.
 
-`passes` reads the data, `frame` picks a stable basis, `solver` finds the coefficients by one of
-the `routes`, and `model` holds the result; `exact` converts it to the user's units.
+`passes` and `products` read the data, `frame` picks a stable basis, `solver` finds the coefficients
+by one of the `routes`, and `model` holds the result; `exact` converts it to the user's units.
 """

@@ -115,17 +115,21 @@ def _gram(design: Design, rows: Rows) -> np.ndarray:
 
 
 def triangle(design: Design, width: int) -> Pass:
-    """Its state is the R of the design's QR decomposition."""
+    """Its state is the R of the design's QR decomposition, or the design while that is wide."""
     tile_rows = max(_TILE_VALUES // 4 // width, 12 * width)
     return Pass("qr", partial(_triangle, design), _merge_triangles, tile_rows)
 
 
 def _triangle(design: Design, rows: Rows) -> Any:
-    return np.linalg.qr(design(rows), mode="r")
+    return _reduce(design(rows))
 
 
 def _merge_triangles(a: np.ndarray, b: np.ndarray) -> Any:
-    return np.linalg.qr(np.concatenate([a, b]), mode="r")
+    return _reduce(np.concatenate([a, b]))
+
+
+def _reduce(matrix: np.ndarray) -> Any:
+    return np.linalg.qr(matrix, mode="r") if len(matrix) > matrix.shape[1] else matrix
 
 
 def gradient(measure: Callable[[Rows], precise.Pair], n_features: int) -> Pass:

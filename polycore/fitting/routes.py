@@ -2,7 +2,7 @@
 
 | Condition number | Route |
 |---|---|
-| below about 1e6 | Cholesky of the Gram matrix |
+| below about 1e6 | Cholesky of the Gram matrix: that of the terms, or of the rows if fewer |
 | below 1e13, or dependent terms | the SVD of the design's QR factor |
 | below about 1e27 | QR again, of the design times the first one's inverse, formed to 32 digits |
 """
@@ -63,6 +63,23 @@ def _scatter(frame: Frame, free_rows: np.ndarray) -> np.ndarray:
     return every
 
 
+def _inverse_root(gram: np.ndarray) -> tuple[np.ndarray, float]:
+    """W with W @ W.T inverting it, and a bound on its condition number: infinite if singular."""
+    try:
+        inverse = np.linalg.inv(np.linalg.cholesky(gram).T)
+    except np.linalg.LinAlgError:
+        return gram, np.inf
+    return inverse, float(np.linalg.norm(gram) * np.linalg.norm(inverse) ** 2)
+
+
+def by_rows(frame: Frame, design: np.ndarray) -> Solution:
+    """The smallest coefficients that pass through fewer rows than there are terms."""
+    terms = design[:, : frame.basis.n_terms][:, frame.is_free]
+    root, condition = _inverse_root(terms @ terms.T)
+    inverse = _scatter(frame, terms.T @ (root @ root.T))
+    return Solution(design[:, frame.basis.n_terms :].T, inverse, condition)
+
+
 def by_gram(frame: Frame, penalty: np.ndarray, gram: np.ndarray) -> Solution | None:
     n_terms, free = frame.basis.n_terms, frame.is_free
     products = gram[free]
@@ -71,11 +88,7 @@ def by_gram(frame: Frame, penalty: np.ndarray, gram: np.ndarray) -> Solution | N
     # Only a ridge's terms differ in size, and only its penalty keeps noise from being scaled up.
     sizes = np.sqrt(matrix.diagonal()) if penalty.any() else np.ones(len(matrix))
     matrix /= sizes * sizes[:, None]
-    try:
-        inverse = np.linalg.inv(np.linalg.cholesky(matrix).T)
-    except np.linalg.LinAlgError:
-        return None
-    condition = np.linalg.norm(matrix) * np.linalg.norm(inverse) ** 2
+    inverse, condition = _inverse_root(matrix)
     if not (condition < _WORST_GRAM and np.isfinite(products).all()):
         return None
     inverse /= sizes[:, None]

@@ -8,11 +8,11 @@ from functools import cache, partial
 import numpy as np
 
 from polycore.basis import Basis
-from polycore.fitting import passes, rounding
+from polycore.fitting import passes, products, rounding
 from polycore.fitting.frame import Frame, choose_frame
 from polycore.fitting.model import Model
 from polycore.fitting.passes import Runner, Summary
-from polycore.fitting.routes import Solution, by_gram, by_svd, factor_by_second_gram
+from polycore.fitting.routes import Solution, by_gram, by_rows, by_svd, factor_by_second_gram
 from polycore.kernels import precise
 
 _EPSILON = np.finfo(np.float64).eps
@@ -51,7 +51,10 @@ def _solve(frame: Frame, penalty: np.ndarray, summary: Summary, run: Runner) -> 
     is_tall = summary.n_rows >= frame.is_free.sum() > 0
     if is_tall:
         with np.errstate(all="ignore"):  # whatever overflows here is left to QR
-            gram = run(passes.gram(frame.design, frame.width))[: frame.basis.n_terms]
+            if products.pays(frame, summary.n_rows):
+                gram = products.gram(frame, run)
+            else:
+                gram = run(passes.gram(frame.design, frame.width))[: frame.basis.n_terms]
             solution = by_gram(frame, penalty, gram)
         if solution is not None and (
             solution.condition < _SURELY_INDEPENDENT
@@ -62,6 +65,11 @@ def _solve(frame: Frame, penalty: np.ndarray, summary: Summary, run: Runner) -> 
         factor = factor_by_second_gram(frame, gram, run)
     else:
         factor = run(passes.triangle(frame.design, frame.width))
+    if not is_tall and not penalty.any():
+        with np.errstate(all="ignore"):
+            solution = by_rows(frame, factor)
+        if solution.condition < _SURELY_INDEPENDENT and np.isfinite(solution.start).all():
+            return solution
     return by_svd(frame, penalty, factor, noise_levels, run)
 
 

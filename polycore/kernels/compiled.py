@@ -7,14 +7,16 @@ calling thread as in the pool.
 
 import zlib
 from collections import defaultdict
+from collections.abc import Callable
 from contextlib import suppress
-from functools import cache, partial
+from functools import cache, cached_property, partial
 from pathlib import Path
 from types import FunctionType
 from typing import Any
 
 import numba
 from numba import types
+from numba.core.types.function_type import CompileResultWAP
 
 from polycore.kernels import threads
 
@@ -38,8 +40,14 @@ class Kernel:
             for worker in range(workers):
                 self._run_share(operands, worker, workers)
 
-        in_pool = partial(_parallel_loop(self._signature), self._dispatcher, operands, workers)
+        in_pool = partial(self._run_in_pool, operands, workers)
         self._pacers[work.bit_length()].run(work, in_pool, on_own)
+
+    @cached_property
+    def _run_in_pool(self) -> Callable[..., None]:
+        # With its address known, Numba does not look the function up again on every call.
+        function = CompileResultWAP(self._dispatcher.overloads[self._signature.args])
+        return partial(_parallel_loop(self._signature), function)
 
 
 def _run_shares(kernel: Any, operands: Any, workers: int) -> None:

@@ -1,0 +1,88 @@
+"""The Gram matrix of many rows, from the sums of the terms of twice the degree.
+
+A product of two terms is a term again, or for Chebyshev's the mean of a few. At 10 inputs and
+degree 3, 8,008 sums give all 41,041 entries, and the kernels make them with no design matrix.
+"""
+
+from functools import partial
+
+import numpy as np
+
+from polycore.basis import Basis
+from polycore.fitting.frame import Frame
+from polycore.fitting.passes import Pass, Rows, Runner
+from polycore.kernels import cpu
+from polycore.options import MAX_DEGREE
+
+_FEWEST_ROWS = 30_000  # to pay for the tables
+_FEW_SUMS, _MOST_SUMS = 1500, 40_000  # beyond the second, their slots leave the cache
+_ENTRIES_PER_SUM = 6  # that BLAS computes in the time of one
+_BLOCK_ENTRIES = 2**14
+
+
+def _doubled(frame: Frame) -> Basis:
+    options = frame.basis.options
+    return Basis(
+        options.n_features,
+        2 * options.highest,
+        include_bias=True,
+        family=options.family,
+        domain=frame.domain,
+    )
+
+
+def pays(frame: Frame, n_rows: int) -> bool:
+    """Whether this is faster than multiplying the design by itself."""
+    if n_rows < _FEWEST_ROWS or 2 * frame.basis.options.highest > MAX_DEGREE:
+        return False
+    worth = max(frame.basis.n_terms**2 // _ENTRIES_PER_SUM, min(_FEW_SUMS, frame.width**2))
+    return _doubled(frame).n_terms <= min(worth, _MOST_SUMS)
+
+
+def gram(frame: Frame, run: Runner) -> np.ndarray:
+    """terms.T @ [terms, targets], weighted."""
+    terms, doubled = Basis(**frame.basis.arguments(), domain=frame.domain), _doubled(frame)
+    # Few enough rows that a running sum rounds no more often than one of BLAS's.
+    tile_rows = min(max(2**23 // doubled.n_terms, 2**13), 2**16)
+    sums = run(Pass("gram", partial(_measure, terms, doubled, frame.y_center), np.add, tile_rows))
+    own, with_targets = np.split(sums, [doubled.n_terms])
+    return np.hstack([_spread(terms, doubled, own), with_targets.reshape(-1, terms.n_terms).T])
+
+
+def _measure(terms: Basis, doubled: Basis, y_center: np.ndarray, rows: Rows) -> np.ndarray:
+    w = np.broadcast_to(1.0, (len(rows.x), 1)) if rows.w is None else rows.w
+    sums = []
+    for basis, factors in ((doubled, w), (terms, (rows.y - y_center) * w)):
+        # The sums of terms times g are the gradient of a linear map for its weights.
+        weights = np.empty((factors.shape[1], basis.n_terms))
+        sums.append(cpu.evaluate_vjp(basis.plan, None, rows.x, weights, factors, None, True))
+    return np.concatenate(sums, axis=None)
+
+
+def _spread(terms: Basis, doubled: Basis, sums: np.ndarray) -> np.ndarray:
+    """terms.T @ terms. Terms are looked up by keys that add up as their exponents do."""
+    # Sums of random 64-bit words: 40,000 of them collide for one choice of words in 10**10.
+    words = np.random.default_rng(0).integers(-(2**63), 2**63, terms.n_features)
+    known, powers = doubled.powers @ words, terms.powers
+    order = np.argsort(known)
+    known, sums, blocks = known[order], sums[order], []
+    for block in np.array_split(powers, min(len(powers) ** 2 // _BLOCK_ENTRIES + 1, len(powers))):
+        entries, keys, shares = _products(block, powers, words, terms.options.family)
+        blocks.append(np.bincount(entries, shares * sums[np.searchsorted(known, keys)]))
+    return np.concatenate(blocks).reshape(len(powers), -1)
+
+
+def _products(
+    left: np.ndarray, right: np.ndarray, words: np.ndarray, family: str
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The terms in each product of two rows of exponents: its flat place, their keys and shares."""
+    keys = ((left @ words)[:, None] + right @ words).ravel()
+    entries, shares = np.arange(len(keys)), np.ones(len(keys))
+    # T(a) T(b) = (T(a + b) + T(|a - b|)) / 2, for each input that both hold.
+    for column in np.flatnonzero(left.any(axis=0)) if family == "chebyshev" else ():
+        common = np.minimum(left[:, column, None], right[:, column]).ravel()[entries]
+        split = np.flatnonzero(common)
+        shares[split] /= 2
+        entries, shares = np.append(entries, entries[split]), np.append(shares, shares[split])
+        keys = np.append(keys, keys[split] - 2 * common[split] * words[column])
+    return entries, keys, shares
