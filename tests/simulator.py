@@ -1,6 +1,6 @@
 """The real CUDA kernels and launch code on NumPy arrays, under Numba's CUDA simulator.
 
-Blocks are tiny and odd, shared memory is small, and every access to an array is bounds-checked.
+Blocks are tiny and odd, shared memory is small, and every access is checked for `tests.hazards`.
 """
 
 import ctypes
@@ -15,6 +15,7 @@ from numba.cuda.simulator import kernelapi
 
 from polycore.gpu_space import GpuSpace
 from polycore.spaces import HostSpace
+from tests.hazards import Monitor, Watched
 
 # The simulator's own device functions swap module globals in every thread, which is a race.
 with mock.patch.object(cuda, "jit", lambda **_: lambda function: function):
@@ -31,31 +32,19 @@ def _register(array):
     return array.ctypes.data
 
 
-class Pointer:
-    def __init__(self, address, dtype):
-        low, high = _bounds[address] if address else (0, 0)
-        self._offset = (address - low) // np.dtype(dtype).itemsize
-        memory = (ctypes.c_char * (high - low)).from_address(low) if high > low else b""
-        self._values = np.frombuffer(memory, dtype)
-
-    def _place(self, index):
-        if int(index) + self._offset < 0:
-            raise IndexError("before the start of an array")
-        return int(index) + self._offset
-
-    def __getitem__(self, index):
-        return self._values[self._place(index)]
-
-    def __setitem__(self, index, value):
-        self._values[self._place(index)] = value
+def _pointer(monitor, address, dtype):
+    low, high = _bounds[address] if address else (0, 0)
+    memory = (ctypes.c_char * (high - low)).from_address(low) if high > low else b""
+    values = np.frombuffer(memory, dtype)
+    return Watched(monitor, values, (address - low) // values.itemsize)
 
 
-def _argument(description, words):
+def _argument(monitor, description, words):
     if description is int:
         return np.int64(next(words))
     if isinstance(description, str):
-        return Pointer(next(words), description)
-    members = [_argument(member, words) for member in description]
+        return _pointer(monitor, next(words), description)
+    members = [_argument(monitor, member, words) for member in description]
     return getattr(description, "_make", tuple)(members)
 
 
@@ -75,8 +64,8 @@ class SimulatedGpu:
     def launch(self, function, grid, threads, shared, stream, words):
         kernel, parameters = function
         assert shared <= self.shared_bytes
-        remaining = iter(words)
-        arguments = _argument(parameters, remaining)
+        remaining, monitor = iter(words), Monitor()
+        arguments = _argument(monitor, parameters, remaining)
         assert not list(remaining)
         shared_array = kernelapi.FakeCUDAShared.array
 
@@ -85,12 +74,15 @@ class SimulatedGpu:
             with np.errstate(all="ignore"):
                 kernel(*arguments)
 
-        with mock.patch.object(
-            kernelapi.FakeCUDAShared,
-            "array",
-            lambda self, shape, dtype, alignment: shared_array(self, shape, np.dtype(dtype)),
+        def watched_array(self, shape, dtype, alignment):
+            return Watched(monitor, shared_array(self, shape, np.dtype(dtype)), is_shared=True)
+
+        with (
+            mock.patch.object(kernelapi.FakeCUDAShared, "array", watched_array),
+            mock.patch.object(kernelapi.FakeCUDAModule, "syncthreads", monitor.barrier),
         ):
             simulated.FakeCUDAKernel(run_thread, device=False)[grid, threads, 0, shared]()
+        monitor.check_barriers(threads)
 
 
 class SimulatedSpace(GpuSpace, HostSpace):

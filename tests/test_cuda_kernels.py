@@ -7,6 +7,7 @@ from numpy.testing import assert_array_equal
 
 from polycore import operations
 from tests import oracle
+from tests.hazards import Hazard
 from tests.interfaces import simulated_space
 from tests.oracle import assert_close
 from tests.strategies import sample
@@ -58,3 +59,23 @@ def test_halves_round_to_nearest_even(interface, dtype):
         expected = np.hstack([wide, wide * wide]).astype(dtype)
         actual = interface(1, degree=2).expand(x)
         assert_array_equal(actual.astype(np.float32), expected.astype(np.float32))
+
+
+@pytest.mark.needs("gpu")
+@pytest.mark.parametrize(
+    ("body", "message"),
+    [
+        (lambda cuda, memory, thread: memory.__setitem__(0, thread), "race"),
+        (lambda cuda, memory, thread: memory[thread], "before it is written"),
+        (lambda cuda, memory, thread: memory[4], "outside"),
+        (lambda cuda, memory, thread: thread and cuda.syncthreads(), "different barriers"),
+    ],
+)
+def test_the_simulator_reports_hazards(interface, body, message):
+    from polycore.kernels.cuda import tiles
+
+    def kernel():
+        body(tiles.cuda, tiles.cuda.shared.array(0, "float32", 16), tiles.cuda.threadIdx.x)
+
+    with pytest.raises(Hazard, match=message):
+        simulated_space(*interface.gpu).gpu.launch((kernel, ()), (1, 1), 3, 16, 0, ())
