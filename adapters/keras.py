@@ -22,6 +22,7 @@ with requires("keras"):
 __all__ = ["PolynomialExpansion"]
 
 _BACKEND = keras.backend.backend()
+_LARGEST_OFFSET = 2**16  # leaves 8 of float32's 24 bits
 _PRIMITIVES = lowered.Primitives(
     partial(ops.take, axis=-1), partial(ops.concatenate, axis=-1), ops.ones_like
 )
@@ -125,13 +126,7 @@ class PolynomialExpansion(keras.layers.Layer):
             state = measured if state is None else moments.merge(state, measured)
         if basis is None or state is None:
             raise ValueError("data has no batches, expected at least one")
-        with np.errstate(over="ignore"):
-            held = np.array([state.means, state.stds, state.spreads], _widest_float())
-        if not (np.isfinite(held).all() and held[1].all()):
-            raise ValueError(
-                "the statistics of these terms are outside float32's range; scale the data, or "
-                "set JAX_ENABLE_X64=1"
-            )
+        held = _as_weights(state)
         if not self.built:
             self.build((None, basis.n_features))
         self.set_weights([np.array(state.n_rows, held.dtype), *held])
@@ -209,6 +204,22 @@ def _widest_float() -> str:
 
         return jax.dtypes.canonicalize_dtype(np.float64).name
     return "float64"
+
+
+def _as_weights(state: Moments) -> np.ndarray:
+    """The means, stds and spreads, unless the backend's float type cannot standardize by them."""
+    with np.errstate(over="ignore"):
+        held = np.array([state.means, state.stds, state.spreads], _widest_float())
+    if not (np.isfinite(held).all() and held[1].all()):
+        cause = "the statistics of these terms are outside float32's range; scale the data"
+    elif held.itemsize == 4 and (abs(state.means) > _LARGEST_OFFSET * state.stds).any():
+        cause = (
+            f"a term's mean is over {_LARGEST_OFFSET:,} of its deviations, which float32 cannot "
+            "resolve; center the data"
+        )
+    else:
+        return held
+    raise ValueError(f"{cause}, or set JAX_ENABLE_X64=1")
 
 
 def _to_numpy(variable: Any) -> np.ndarray:

@@ -68,9 +68,9 @@ def test_each_extra_alone(extra, source, wheel, folder):
     ids=["newest", "lowest"],
 )
 def test_the_core_on_other_versions(python, pins, wheel, folder):
-    needs = f"{wheel}[sklearn]", "pytest", "hypothesis", "pandas", *pins
+    needs = f"{wheel}[sklearn]", "pytest", "hypothesis", "pandas", "ml_dtypes", *pins
     own = new_environment(folder / "environment", *needs, python=python)
     shutil.copytree(ROOT / "tests", folder / "tests")
-    files = [f"tests/test_{name}.py" for name in ("basis", "contract", "regressor")]
+    files = [f"tests/test_{name}.py" for name in ("basis", "contract", "cpu_kernels", "regressor")]
     code = "import sys, pytest; sys.exit(pytest.main(sys.argv[1:]))"
     run_python(code, "-q", *files, "--interfaces=numpy,sklearn", python=own, cwd=folder)

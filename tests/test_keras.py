@@ -138,3 +138,15 @@ def test_a_bad_first_batch_leaves_the_layer_unbuilt():
         with pytest.raises(ValueError, match=message):
             layer.adapt(data)
     assert not layer.built
+
+
+def test_timestamps_are_standardized_or_refused():
+    layer, x = PolynomialExpansion(2), np.float32([[1e7], [1e7 + 1], [1e7 + 2]])
+    if keras.backend.backend() == "jax":  # which has no float64 by default
+        with pytest.raises(ValueError, match="65,536 of its deviations"):
+            layer.adapt(x)
+        assert not layer.built
+        x -= 1e7
+    layer.adapt(x)
+    means, stds = oracle.statistics(x, degree=2)
+    assert_close(ops.convert_to_numpy(layer(x)), (oracle.expand(x, degree=2) - means) / stds, "f")

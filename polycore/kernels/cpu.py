@@ -12,10 +12,10 @@ from numba import types
 
 from polycore.kernels import precise, sweeps, threads
 from polycore.kernels.compiled import Kernel
-from polycore.kernels.lanes import (
+from polycore.kernels.lanes import Lanes
+from polycore.kernels.pointers import (
     ALIGNMENT,
     PANEL_SLACK,
-    Lanes,
     columns_in_panel,
     keep_rolled,
     records_in,

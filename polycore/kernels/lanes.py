@@ -16,9 +16,6 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
-ALIGNMENT = 512  # bytes; at least the size of the widest value
-_PANEL_BYTES = 8192  # leaves most of the first-level cache to the slots
-PANEL_SLACK = 7  # further columns that the last panel takes, since a few move slowly alone
 _INT32 = ir.IntType(32)
 
 
@@ -39,11 +36,11 @@ class _LanesModel(models.PrimitiveModel):
         super().__init__(manager, kind, ir.VectorType(element, kind.width))
 
 
-def _width(kind: Any) -> int:
+def width_of(kind: Any) -> int:
     return kind.width if isinstance(kind, Lanes) else 1
 
 
-def _element(kind: Any) -> Any:
+def element_of(kind: Any) -> Any:
     return kind.dtype if isinstance(kind, Lanes) else kind
 
 
@@ -52,11 +49,11 @@ def shuffle(builder: Any, first: Any, second: Any, picks: Any) -> Any:
     return builder.shuffle_vector(first, second, ir.VectorType(_INT32, len(picks))(picks))
 
 
-def _convert(context: Any, builder: Any, value: Any, source: Any, kind: Any) -> Any:
+def convert(context: Any, builder: Any, value: Any, source: Any, kind: Any) -> Any:
     """`value` as `kind`; a number goes to every lane."""
     if source == kind:
         return value
-    value = context.cast(builder, value, source, _element(kind))
+    value = context.cast(builder, value, source, element_of(kind))
     if not isinstance(kind, Lanes):
         return value
     single = builder.insert_element(ir.VectorType(value.type, 1)(None), value, _INT32(0))
@@ -66,7 +63,7 @@ def _convert(context: Any, builder: Any, value: Any, source: Any, kind: Any) -> 
 def _lowering(emit: Callable[..., Any]) -> Callable[..., Any]:
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         kind, pairs = signature.return_type, zip(values, signature.args, strict=True)
-        return emit(builder, *(_convert(context, builder, *pair, kind) for pair in pairs))
+        return emit(builder, *(convert(context, builder, *pair, kind) for pair in pairs))
 
     return generate
 
@@ -130,130 +127,14 @@ _register_operator(operator.mul, "fmul")
 
 
 @intrinsic
-def values_in(typing: Any, kind: Any, scratch: Any, worker: Any) -> Any:
-    """A pointer to values of `kind`, at the first aligned byte of `scratch[worker]`."""
-    pointer = types.CPointer(kind.instance_type)
-
-    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        array = context.make_array(scratch)(context, builder, values[1])
-        integer = values[2].type
-        offset = builder.mul(values[2], builder.extract_value(array.strides, 0))
-        address = builder.add(builder.ptrtoint(array.data, integer), offset)
-        aligned = builder.and_(builder.add(address, integer(ALIGNMENT - 1)), integer(-ALIGNMENT))
-        return builder.inttoptr(aligned, context.get_value_type(pointer))
-
-    return pointer(kind, scratch, types.intp), generate
-
-
-@intrinsic
-def pointer_to(typing: Any, matrix: Any, row: Any, column: Any) -> Any:
-    """The place of `matrix[row, column]`, without Numba's test for negative indices."""
-
-    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        array = context.make_array(matrix)(context, builder, values[0])
-        return cgutils.get_item_pointer(context, builder, matrix, array, values[1:])
-
-    return types.CPointer(matrix.dtype)(matrix, types.intp, types.intp), generate
-
-
-@intrinsic
-def records_in(typing: Any, kind: Any, table: Any) -> Any:
-    """A pointer to the rows of a contiguous table, as named tuples of the class `kind`."""
-    record = kind.instance_class
-    pointer = types.CPointer(types.NamedUniTuple(table.dtype, len(record._fields), record))
-
-    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        array = context.make_array(table)(context, builder, values[1])
-        return builder.bitcast(array.data, context.get_value_type(pointer))
-
-    return pointer(kind, table), generate
-
-
-@intrinsic
-def advance(typing: Any, pointer: Any, count: Any) -> Any:
-    """The pointer `count` values further on."""
-    return pointer(pointer, types.intp), lambda _, builder, __, v: builder.gep(v[0], [v[1]])
-
-
-@intrinsic
-def numbers(typing: Any, pointer: Any) -> Any:
-    """The same memory, one lane at a time."""
-    plain = types.CPointer(_element(pointer.dtype))
-
-    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        return builder.bitcast(values[0], context.get_value_type(plain))
-
-    return plain(pointer), generate
-
-
-@intrinsic
-def width(typing: Any, pointer: Any) -> Any:
-    """How many rows one of the values at `pointer` holds."""
-    lanes = _width(pointer.dtype)
-    return types.intp(pointer), lambda context, *_: context.get_constant(types.intp, lanes)
-
-
-def columns_in_panel(rows: int, itemsize: int) -> int:
-    """How many values a kernel takes between its scratch memory and an array at a time."""
-    return max(_PANEL_BYTES // (rows * itemsize), 16)
-
-
-@intrinsic
-def panel_count(typing: Any, pointer: Any, remaining: Any) -> Any:
-    """How many of the `remaining` columns go in the next panel of the values at `pointer`."""
-    columns = columns_in_panel(_width(pointer.dtype), _element(pointer.dtype).bitwidth // 8)
-
-    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        left = values[1]
-        is_last = builder.icmp_signed("<=", left, left.type(columns + PANEL_SLACK))
-        return builder.select(is_last, left, left.type(columns))
-
-    return types.intp(pointer, types.intp), generate
-
-
-@intrinsic
-def keep_rolled(typing: Any, pointer: Any) -> Any:
-    """Stops LLVM from unrolling the calling function's loops, if they are over `Lanes`.
-
-    Those loops are short, and several vectors wide already: unrolling them only delays the build.
-    """
-
-    def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
-        if isinstance(pointer.dtype, Lanes):
-            builder.function.attributes.add("optsize")
-
-    return types.void(pointer), generate
-
-
-@intrinsic
-def spread(typing: Any, pointer: Any, number: Any) -> Any:
-    """`number` as a value of the kind at `pointer`."""
-
-    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        return _convert(context, builder, values[1], number, pointer.dtype)
-
-    return pointer.dtype(pointer, number), generate
-
-
-@intrinsic
 def lane_sum(typing: Any, value: Any) -> Any:
     """The sum over the rows of a value."""
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        total, size = values[0], _width(value)
+        total, size = values[0], width_of(value)
         while size := size // 2:
             halves = (shuffle(builder, total, total, range(at, at + size)) for at in (0, size))
             total = builder.fadd(*halves)
         return builder.extract_element(total, _INT32(0)) if isinstance(value, Lanes) else total
 
-    return _element(value)(value), generate
-
-
-@intrinsic
-def smaller(typing: Any, first: Any, second: Any) -> Any:
-    """`min` of two integers; Numba's own is one more function to compile."""
-
-    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        return builder.select(builder.icmp_signed("<", *values), *values)
-
-    return types.intp(types.intp, types.intp), generate
+    return element_of(value)(value), generate

@@ -6,7 +6,8 @@ polynomials, then their low parts. Values come back the same way, as (n, 2k).
 
 from typing import Any
 
-from polycore.kernels.lanes import advance, fused, smaller, spread
+from polycore.kernels.lanes import fused
+from polycore.kernels.pointers import advance, smaller, spread
 from polycore.kernels.program import Tables
 from polycore.kernels.sweeps import clear, compiled, read_inputs, silence_padding
 from polycore.kernels.transfer import read, write

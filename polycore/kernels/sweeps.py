@@ -10,19 +10,15 @@ from typing import Any
 from numba import njit
 from numba.extending import register_jitable
 
-from polycore.kernels.lanes import (
+from polycore.kernels.lanes import lane_sum, larger_size, plus, times, weigh
+from polycore.kernels.pointers import (
     advance,
     keep_rolled,
-    lane_sum,
-    larger_size,
     numbers,
     panel_count,
-    plus,
     pointer_to,
     smaller,
     spread,
-    times,
-    weigh,
     width,
 )
 from polycore.kernels.program import Tables
