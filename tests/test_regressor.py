@@ -286,6 +286,7 @@ def test_alpha_is_ridge_on_standardized_inputs(n):
     for unit, offset in [(1, 0), ([1e-6, 1.8, 1e9], [0, 32, 0])]:
         model = PolynomialRegressor(3, alpha=0.7).fit(x * unit + offset, y, w)
         assert_allclose(model.predict((x + 1) * unit + offset), expected)
+        assert model.rank_ is None
     terms = oracle.expand(x / np.sqrt(np.average(x**2, axis=0, weights=w)), degree=3)
     model = PolynomialRegressor(3, alpha=0.7, fit_intercept=False).fit(x * 50, y, w)
     assert_allclose(

@@ -204,3 +204,20 @@ def test_halves_are_float32_rounded_once(dtype, rows):
             [each.to(dtype) for each in (out, *torch.autograd.grad(out, given, g.to(kind)))]
         )
     assert all(map(torch.equal, *results))
+
+
+@pytest.mark.parametrize(
+    "how", ["in place", "assigned", "into a strided one", "into a float32 one"]
+)
+def test_statistics_written_by_hand_get_their_precision(how):
+    x, (source, layer) = 1e6 + torch.arange(3.0)[:, None], [PolynomialExpansion(1, 2) for _ in "ab"]
+    source.update_standardization(x)
+    if how.startswith("into"):
+        layer.means = torch.zeros(4).double()[::2] if "strided" in how else torch.zeros(2)
+    if how == "assigned":
+        layer.means, layer.stds = source.means.clone(), source.stds.clone()
+        assert_close(torch.export.export(layer, (x,)).module()(x), source(x))
+    else:
+        layer.means.copy_(source.means), layer.stds.copy_(source.stds)
+    for call in (layer, torch.vmap(layer)):
+        assert_close(call(x), source(x))

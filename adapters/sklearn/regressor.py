@@ -43,7 +43,8 @@ class PolynomialRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
     Attributes:
         coef_: (P,) or (k, P), in your units and in the order of `get_feature_names_out`.
         intercept_: a number, or (k,).
-        rank_: how many independent terms the data hold, not counting the intercept.
+        rank_: how many independent terms the data hold, not counting the intercept. It is None
+            with a penalty.
 
     >>> model = PolynomialRegressor(2).fit([[2000], [2010], [2020]], [100, 0, 100])
     >>> model.equation()
@@ -92,7 +93,8 @@ class PolynomialRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
             raise ValueError(f"fit_intercept must be True or False, got {self.fit_intercept!r}")
         terms = inputs.basis_of(self, include_bias=self.fit_intercept)
         self._model, self._is_single = solver.fit(terms, float(self.alpha), run), is_single
-        self.rank_ = self._model.rank - self._first_term
+        # A penalty settles every term, so the solver never learns how many the data would.
+        self.rank_ = None if self.alpha else self._model.rank - self._first_term
         return self
 
     def predict(self, X: Any) -> np.ndarray:

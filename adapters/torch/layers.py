@@ -17,6 +17,7 @@ from polycore.options import whole_number
 from polycore.scaling import Scaling
 
 torch.fx.wrap("apply")
+_STATISTICS = "means", "stds", "spreads"
 
 
 class _StandardizedTerms(nn.Module):
@@ -42,6 +43,13 @@ class _StandardizedTerms(nn.Module):
         for name, value in _as_tensors(Moments.empty(self.n_expanded_features)).items():
             self.register_buffer(name, value.to(_holder(device)))
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        """Statistics given by hand keep full precision too."""
+        is_statistic = name in _STATISTICS and type(value) is Tensor
+        super().__setattr__(name, value.double().contiguous() if is_statistic else value)
+        if is_statistic and self.means.shape == self.stds.shape:
+            self._note_precision()
+
     def update_standardization(self, x: Any, reset: bool = False, *, group: Any = None) -> None:
         """Adds a batch (..., d), a tensor or an array, to the statistics of the terms.
 
@@ -66,7 +74,7 @@ class _StandardizedTerms(nn.Module):
         self._note_precision()
 
     def _note_precision(self) -> None:
-        if not self.means.is_meta:
+        if not (self.means.is_meta or self.stds.is_meta):
             self._needs_float64 = Scaling(_on_host(self.means), _on_host(self.stds)).needs_float64
 
     def _terms(self, x: Tensor, linear: tuple[Tensor, Tensor | None] | None) -> Tensor:
@@ -96,7 +104,7 @@ class _StandardizedTerms(nn.Module):
         check_format(metadata.get("version", 1), "state dict")
         if prefix + "squares" in state_dict:
             _convert_from_nnbma(state_dict, prefix)
-        for name in ("means", "stds", "spreads"):
+        for name in _STATISTICS:
             if prefix + name in state_dict:
                 state_dict[prefix + name] = state_dict[prefix + name].detach().double()
         super()._load_from_state_dict(state_dict, prefix, metadata, *rest)

@@ -83,27 +83,24 @@ def apply(
 
 
 def _route(x: Tensor, weight: Tensor | None, means: Tensor, stds: Tensor, *rest: Any) -> Tensor:
-    is_compiling = torch.compiler.is_compiling()
+    is_compiling, is_tracing = torch.compiler.is_compiling(), torch.jit.is_tracing()
     if is_compiling:
         hide_from_dynamo()
+    is_recorded = is_compiling or is_tracing or context.count_dispatch_modes()
     if (
         (is_compiling and torch.compiler.is_exporting())
-        or torch.jit.is_tracing()
+        or is_tracing
         or type(x) not in PLAIN_TYPES
         or not has_kernels(x)
         or not (weight is None or type(weight) in PLAIN_TYPES)
         or not (_suits_kernels(means, x) and _suits_kernels(stds, x))
+        or context.is_transforming()
     ):
-        return lower(x, weight, means, stds, *rest)
-    is_recorded = is_compiling or context.count_dispatch_modes()
-    if context.is_transforming():
-        if not is_recorded and _change_nothing(means, stds):
-            return lower(x, weight, None, None, *rest)
-        return lower(x, weight, means, stds, *rest)
+        return (lower if is_recorded else _lower_now)(x, weight, means, stds, *rest)
     if is_recorded:
         return torch.ops.polycore.expand(x, weight, means, stds, *rest)
     if x.is_neg() or context.is_legacy_batched(x):
-        return lower(x, weight, means, stds, *rest)
+        return _lower_now(x, weight, means, stds, *rest)
     if torch.is_grad_enabled() and (
         x.requires_grad or (weight is not None and weight.requires_grad)
     ):
@@ -122,10 +119,19 @@ def _suits_kernels(statistic: Tensor, x: Tensor) -> bool:
     )
 
 
-def _change_nothing(means: Tensor, stds: Tensor) -> bool:
-    """Under a transform each operation is dear, so it pays to see that standardization is off."""
-    are_constants = means.is_cpu and all(
-        torch.func.debug_unwrap(each) is each and unpack_dual(each).tangent is None
+def _lower_now(
+    x: Tensor, weight: Tensor | None, means: Tensor, stds: Tensor, key: str, needs_float64: bool
+) -> Tensor:
+    """Outside a graph, the statistics' present values can say which arithmetic they need."""
+    are_constants = x.is_cpu and all(
+        torch.func.debug_unwrap(each) is each
+        and _suits_kernels(each, x)
+        and unpack_dual(each).tangent is None
         for each in (means, stds)
     )
-    return are_constants and means.shape == stds.shape and scaling_of(means, stds, False) is None
+    if are_constants and means.shape == stds.shape:
+        scaling = scaling_of(means, stds, needs_float64)
+        if scaling is None:  # under a transform each operation is dear
+            return lower(x, weight, None, None, key, False)
+        needs_float64 = scaling.needs_float64
+    return lower(x, weight, means, stds, key, needs_float64)
