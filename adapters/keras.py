@@ -156,7 +156,9 @@ class PolynomialExpansion(keras.layers.Layer):
         is_wide = dtype == "float64" or (
             self._needs_float64 and keras.backend.is_int_dtype(x.dtype)
         )
-        x = ops.cast(x, _widest_float() if is_wide else "float32")
+        # The kernels read and write halves themselves.
+        if is_wide or keras.backend.standardize_dtype(x.dtype) != dtype:
+            x = ops.cast(x, _widest_float() if is_wide else "float32")
         means, stds = self.means.value, self.stds.value
         if _BACKEND == "tensorflow":
             from polycore.adapters.tensorflow import expand

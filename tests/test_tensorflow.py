@@ -223,3 +223,23 @@ def test_exports_run_without_polycore(tmp_path):
         """,
         cwd=tmp_path,
     )
+
+
+@pytest.mark.parametrize("wrap", ["eager", "any batch", "xla"])
+@pytest.mark.parametrize("dtype", [tf.float16, tf.bfloat16])
+def test_halves_are_float32_rounded_once(dtype, wrap, kernel_calls):
+    def step(x, g):
+        with tf.GradientTape() as tape:
+            tape.watch(x)
+            out = expand(x, BASIS)
+        return out, tape.gradient(out, x, g)
+
+    # Eighths, whose products and sums are exact in float32 in any order.
+    x, g = (tf.constant((sample((70, k), seed=k) * 8).round() / 8, dtype) for k in (3, 19))
+    expected = oracle.expand(x, degree=3), oracle.vjp(x, np.float64(g), degree=3)
+    signature = [tf.TensorSpec([None, k], dtype) for k in (3, 19)]
+    call = step if wrap == "eager" else tf.function(step, signature, False, wrap == "xla")
+    for actual, exact in zip(call(x, g), expected, strict=True):
+        assert actual.dtype == dtype
+        assert (actual.numpy() == exact.astype(dtype.as_numpy_dtype)).all()
+    assert len(kernel_calls) == (0 if wrap == "xla" else 2)

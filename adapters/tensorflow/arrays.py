@@ -13,6 +13,7 @@ from polycore.scaling import Watch
 from polycore.spaces import Array, HostSpace
 
 _ALIGNMENT = 64  # TensorFlow copies, or refuses, any other memory
+_from_dlpack = tf.experimental.dlpack.from_dlpack
 
 
 class _AlignedSpace(HostSpace):
@@ -47,4 +48,6 @@ def run_kernel(operation: Any, plan: Plan, operands: list[Any], statistics: tupl
     result = call(*map(np.asarray, tensors))
     if not result.size:
         return tf.constant(result)
-    return tf.experimental.dlpack.from_dlpack(result.__dlpack__())
+    if result.dtype.name == "bfloat16":  # which NumPy cannot export
+        return tf.bitcast(_from_dlpack(result.view(np.int16).__dlpack__()), tf.bfloat16)
+    return _from_dlpack(result.__dlpack__())

@@ -58,12 +58,11 @@ def expand(x: Any, basis: Basis, *, statistics: Any = None, lowered: bool = Fals
         raise TypeError(f"basis is a {type(basis).__name__}, expected a polycore.Basis")
     x = _accept(x, basis.n_features)
     dtype = x.dtype if x.dtype.is_floating else tf.float32
-    # Rounding large integers to float32 first would lose what standardizing them keeps.
-    is_double = dtype == tf.float64 or (x.dtype.is_integer and statistics is not None)
-    wide = tf.cast(x, tf.float64 if is_double else tf.float32)
+    if dtype.size < 2 or not x.dtype.is_floating:
+        # Rounding large integers to float32 first would lose what standardizing them keeps.
+        x = tf.cast(x, tf.float64 if x.dtype.is_integer and statistics is not None else tf.float32)
     job = _Job(basis.plan, _accept_statistics(statistics, basis.n_terms), statistics, lowered)
-    out = job.lower(wide) if lowered or job.must_lower(wide) else job.forward(wide)
-    return tf.cast(out, dtype)
+    return tf.cast(job.lower(x) if lowered or job.must_lower(x) else job.forward(x), dtype)
 
 
 def _accept(x: Any, n_features: int) -> tf.Tensor:
@@ -109,7 +108,7 @@ class _Job(NamedTuple):
         return math.prod(x.shape[:-1]) * self.plan.n_terms < SMALLEST_KERNEL_JOB
 
     def lower(self, x: tf.Tensor) -> tf.Tensor:
-        dtype = tf.float64 if self._needs_float64() else x.dtype
+        dtype = tf.float64 if x.dtype == tf.float64 or self._needs_float64() else tf.float32
         steps, tables = self.plan.derived(lowered.make_recipe, dtype.name)
         statistics: Any = [tf.stop_gradient(tf.cast(each, dtype)) for each in self.statistics]
         terms = lowered.expand(
