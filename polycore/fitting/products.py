@@ -14,7 +14,7 @@ from polycore.fitting.passes import Pass, Rows, Runner
 from polycore.kernels import cpu
 from polycore.options import MAX_DEGREE
 
-_FEWEST_ROWS = 30_000  # to pay for the tables
+_FEWEST_ROWS = 60_000  # to pay for the tables, even while the last fit leaves BLAS spinning
 _FEW_SUMS, _MOST_SUMS = 1500, 40_000  # beyond the second, their slots leave the cache
 _ENTRIES_PER_SUM = 6  # that BLAS computes in the time of one
 _BLOCK_ENTRIES = 2**14
