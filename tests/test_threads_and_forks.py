@@ -1,7 +1,12 @@
 """Being a good guest, in real threads and processes."""
 
+import itertools
+from functools import partial
+from types import SimpleNamespace
+
 import pytest
 
+from polycore.kernels import threads
 from tests.processes import run_python
 
 WORK = """
@@ -26,6 +31,20 @@ assert numba.threading_layer() == "{layer}"
         NUMBA_THREADING_LAYER=layer,
         NUMBA_NUM_THREADS="3",
     )
+
+
+@pytest.mark.parametrize(("stalls", "most_seconds"), [(lambda call: call == 5, 1.03), (bool, 2.1)])
+def test_one_stall_costs_little_and_a_busy_core_no_more_than_one_thread(
+    stalls, most_seconds, monkeypatch
+):
+    """On a made-up clock: 1,000 jobs of 1 ms in the pool, 8 ms if it stalls, or 2 ms alone."""
+    spent = [1.0]
+    monkeypatch.setattr(threads, "time", SimpleNamespace(perf_counter=lambda: sum(spent)))
+    pacer, alone = threads.Pacer(), itertools.chain([9e-3], itertools.repeat(2e-3))  # one unlucky
+    for call in range(1000):
+        in_pool = partial(spent.append, 8e-3 if stalls(call) else 1e-3)
+        pacer.run(1, in_pool, lambda: spent.append(next(alone)))
+    assert sum(spent[1:]) < most_seconds
 
 
 def test_forked_children_after_a_parallel_kernel():

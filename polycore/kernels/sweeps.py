@@ -205,9 +205,9 @@ def _write_gradient(
         slot -= length
         owed = advance(adjoints, slot)
         for i in range(length):
-            adjoints[t + i] = plus(adjoints[t + i], times(owed[i], slots[last + i] * growth))
-        for i in range(length):
-            adjoints[last + i] = plus(adjoints[last + i], times(owed[i], slots[t + i] * growth))
+            share = owed[i] * growth
+            adjoints[t + i] = plus(adjoints[t + i], times(share, slots[last + i]))
+            adjoints[last + i] = plus(adjoints[last + i], times(share, slots[t + i]))
         for i in range(length if decay != 0 and degree > 2 else 0):
             adjoints[before + i] = adjoints[before + i] - owed[i] * decay
     for i in range(tables.mapping.shape[1]):

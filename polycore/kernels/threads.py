@@ -4,7 +4,7 @@ Running on the calling thread is always safe, and is what happens when:
 
 - the work is small: with a core busy elsewhere, a parallel region can stall for milliseconds;
 - the process was forked: GNU OpenMP hangs or kills a child that uses the parent's pool;
-- the last such job stalled, as it also does while BLAS's threads are still spinning;
+- such jobs have just stalled, as they also do while BLAS's threads are still spinning;
 - another Python thread is in a parallel kernel: Numba's workqueue layer aborts on that.
 """
 
@@ -23,9 +23,10 @@ from pathlib import Path
 import numba
 from numba.core.compiler_lock import global_compiler_lock
 
-PARALLEL_WORK = 2**21  # in output values: about a millisecond
+PARALLEL_WORK = 2**21  # in output values: a third of a millisecond
 _STALL = 3.5e-3, 30e-3  # seconds: one to a few of the scheduler's time slices
 _REST = 0.25  # seconds without the pool after one
+_CALM = 4  # jobs in the pool without a stall, after which a single one is put down to chance
 _FORKED_WITHOUT_EXEC = 0x40  # PF_FORKNOEXEC among Linux's process flags
 
 _pool_lock = threading.Lock()
@@ -62,14 +63,15 @@ class Pacer:
     """Chooses between the pool and the calling thread for jobs of one kind and about one size."""
 
     def __init__(self) -> None:
-        self._pool_rate = self._own_rate = 0.0  # seconds for a unit of work, as last seen
-        self._avoid_pool_until = 0.0
+        # Seconds for a unit of work, as last seen. One unlucky turn must not discredit a way.
+        self._pool_rate, self._own_rates = 0.0, (0.0, 0.0)
+        self._avoid_pool_until, self._calm_jobs = 0.0, 0
 
     def run(self, work: int, in_pool: Callable[[], None], on_own: Callable[[], None]) -> None:
         start = time.perf_counter()
         if start < self._avoid_pool_until or not _pool_lock.acquire(blocking=False):
             on_own()
-            self._own_rate = (time.perf_counter() - start) / work
+            self._own_rates = self._own_rates[1], (time.perf_counter() - start) / work
             if not self._pool_is_worse():
                 self._avoid_pool_until = 0.0
             return
@@ -79,12 +81,14 @@ class Pacer:
             _pool_lock.release()
         elapsed = time.perf_counter() - start
         self._pool_rate = elapsed / work
-        if _STALL[0] < elapsed < _STALL[1] and self._pool_is_worse():
+        has_stalled = _STALL[0] < elapsed < _STALL[1] and self._pool_is_worse()
+        if has_stalled and self._calm_jobs < _CALM:
             self._avoid_pool_until = start + _REST
+        self._calm_jobs = 0 if has_stalled else self._calm_jobs + 1
 
     def _pool_is_worse(self) -> bool:
-        """By a margin, since jobs differ. It holds too until the calling thread has had a turn."""
-        return self._pool_rate > 1.5 * self._own_rate
+        """By a margin, since jobs differ. It holds too until the calling thread has run two."""
+        return self._pool_rate > 1.5 * min(self._own_rates)
 
 
 @cache
