@@ -14,7 +14,7 @@ from tests import oracle
 Call = Callable[[], Any]
 CHECKED_ROWS = 3
 AFTER_BLAS = 0.13  # OpenBLAS spins for this long
-_ROUNDS, _SHORTEST_TURN = 9, 2e-3
+_ATTEMPTS, _ROUNDS, _SHORTEST_TURN = 3, 9, 2e-3
 
 
 class Case(NamedTuple):
@@ -101,7 +101,7 @@ def _check(name: str, result: Any, expected: np.ndarray) -> None:
 
 
 def race(contest: Contest) -> Result:
-    """Median times. Rivals three times slower than the best one drop out after a round."""
+    """Checks the contestants and times them; again, if the floor shows that the machine stalled."""
     calls = {"polycore": contest.ours, **contest.rivals}
     for name, call in calls.items():
         result = call()
@@ -111,6 +111,19 @@ def race(contest: Contest) -> Result:
     if contest.floor:
         calls["floor"] = contest.floor
         contest.floor()
+    for _ in range(_ATTEMPTS):
+        medians = _median_times(contest, calls)
+        floor = medians.pop("floor", None)
+        if floor is None or floor <= min(medians.values()):
+            break
+        floor = None
+    ours = medians.pop("polycore")
+    rival = min(medians, key=medians.__getitem__)
+    return Result(ours, rival, medians[rival], floor)
+
+
+def _median_times(contest: Contest, calls: dict[str, Call]) -> dict[str, float]:
+    """Rivals three times slower than the best one drop out after a round."""
     first = {name: min(contest.clock(call, 1) for _ in range(2)) for name, call in calls.items()}
     best = min(first[name] for name in contest.rivals)
     times: dict[str, list[float]] = {
@@ -122,9 +135,4 @@ def race(contest: Contest) -> Result:
             if first[name] < 0.02:
                 calls[name]()
             turns.append(contest.clock(calls[name], max(int(_SHORTEST_TURN / first[name]), 1)))
-    medians = {name: statistics.median(turns) for name, turns in times.items()}
-    ours, floor = medians.pop("polycore"), medians.pop("floor", None)
-    if floor is not None and floor > ours:  # the machine stalled it, so it shows nothing
-        floor = None
-    rival = min(medians, key=medians.__getitem__)
-    return Result(ours, rival, medians[rival], floor)
+    return {name: statistics.median(turns) for name, turns in times.items()}

@@ -143,6 +143,15 @@ def test_containers_give_what_a_clean_array_gives(wrap):
     np.testing.assert_array_equal(basis.vjp(wrap(x), wrap(g)), basis.vjp(x, g))
 
 
+@pytest.mark.parametrize("degree", [1, 3])
+def test_the_layout_of_a_large_input_changes_no_bit(degree):
+    basis, x = Basis(150, degree, max_interaction=1), sample((17_000, 150), np.float32)
+    operands = {"expand": [x], "jvp": [x, x + 1], "vjp": [x, basis.expand(x + 1)]}
+    for name, arrays in operands.items():
+        method = getattr(basis, name)
+        np.testing.assert_array_equal(method(*map(np.asfortranarray, arrays)), method(*arrays))
+
+
 def test_gaps_in_nullable_columns_are_nan():
     frame = pd.DataFrame({"a": pd.array([None], "Int64"), "b": [2.0]})
     np.testing.assert_array_equal(polycore.expand(frame, 2), [[np.nan, 2, np.nan, np.nan, 4]])

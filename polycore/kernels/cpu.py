@@ -33,11 +33,13 @@ _FLOAT32, _FLOAT64 = np.dtype(np.float32), np.dtype(np.float64)
 
 def forward(plan: Plan, scaling: Scaling | None, x: np.ndarray, out: np.ndarray) -> None:
     row_stride, column_stride = out.strides
-    _launch(sweeps.forward, plan, scaling, x, 0, row_stride < column_stride).run(scaling, (x, out))
+    order = "F" if row_stride < column_stride else "C" if x.flags.c_contiguous else ""
+    _launch(sweeps.forward, plan, scaling, x, 0, order).run(scaling, (x, out))
 
 
 def jvp(plan: Plan, scaling: Scaling | None, x: np.ndarray, v: np.ndarray, out: np.ndarray) -> None:
-    _launch(sweeps.jvp, plan, scaling, x).run(scaling, (x, v, out))
+    order = "C" if x.flags.c_contiguous and v.flags.c_contiguous else ""
+    _launch(sweeps.jvp, plan, scaling, x, 0, order).run(scaling, (x, v, out))
 
 
 def vjp(plan: Plan, scaling: Scaling | None, x: np.ndarray, g: np.ndarray, out: np.ndarray) -> None:
@@ -156,12 +158,10 @@ def _launch(
     scaling: Scaling | None,
     x: np.ndarray,
     outputs: int = 0,
-    by_column: bool = False,
+    order: str = "",
 ) -> _Launch:
     is_double = scaling is not None and scaling.needs_float64
-    return plan.derived(
-        _prepare, kernel, x.dtype, is_double, len(x).bit_length(), outputs, by_column
-    )
+    return plan.derived(_prepare, kernel, x.dtype, is_double, len(x).bit_length(), outputs, order)
 
 
 def _prepare(
@@ -171,13 +171,13 @@ def _prepare(
     is_double: bool,
     row_bits: int,
     outputs: int,
-    by_column: bool,
+    order: str,
 ) -> _Launch:
     """It serves every number of rows with so many binary digits."""
     slots, terms = plan.n_slots, plan.n_terms
     demand = {
-        sweeps.forward: Demand(1, slots, by_column=by_column),
-        sweeps.jvp: Demand(1, 2 * slots),
+        sweeps.forward: Demand(1, slots, order),
+        sweeps.jvp: Demand(1, 2 * slots, order),
         sweeps.vjp: Demand(1, 2 * slots),
         sweeps.evaluate: Demand(outputs, slots + outputs),
         sweeps.evaluate_vjp: Demand(2 * outputs, 2 * slots + outputs),

@@ -12,6 +12,8 @@ _FEWEST_ROWS, _FEWEST_ROWS_WITH_STATE = 16, 1024
 _MOST_TILE_BYTES = 2**20
 # A few rows in runs this long vectorize well alone, and share out better among threads.
 _FEW_ROWS, _LONG_RUN = 256, 48
+# With so many inputs and so few terms for each, a tile's two transposes would be most of the work.
+_MANY_INPUTS, _FEW_TERMS_PER_INPUT = 96, 6
 
 
 class Demand(NamedTuple):
@@ -19,7 +21,9 @@ class Demand(NamedTuple):
 
     passes: int  # the cost of a term, where writing it is 1
     values: int  # in scratch memory, beside the panel
-    by_column: bool = False  # its output is column-major
+    # "F" if the output is column-major, or "C" if the inputs are row-major. A kernel that sums
+    # gives none, since the order of its sums, and so its last bits, would follow the layout.
+    order: str = ""
     has_state: bool = False  # each row of a tile leaves running values, which are merged after
 
 
@@ -32,8 +36,16 @@ def tile_rows(plan: Plan, demand: Demand, itemsize: int, n_rows: int) -> int:
     if work < PARALLEL_WORK:
         # Lenient, so that raising the degree on small data does not call for another build.
         size, most_bytes = _USUAL, 8 * _MOST_TILE_BYTES
-    elif demand.by_column:  # a row at a time would touch a cache line for every value
+    elif demand.order == "F":  # a row at a time would touch a cache line for every value
         size, most_bytes = max(size, _USUAL), max(8 * _MOST_TILE_BYTES, work // 8)
-    elif n_rows < _FEW_ROWS and plan.n_terms >= _LONG_RUN * len(plan.outputs):
+    elif _suits_single_rows(plan, demand, n_rows):
         return 1
     return size // itemsize if demand.values * size <= most_bytes else 1
+
+
+def _suits_single_rows(plan: Plan, demand: Demand, n_rows: int) -> bool:
+    if plan.n_terms < _LONG_RUN * len(plan.outputs):
+        return False
+    inputs = plan.n_features
+    is_flat = len(plan.inputs) == inputs >= max(_MANY_INPUTS, plan.n_terms / _FEW_TERMS_PER_INPUT)
+    return n_rows < _FEW_ROWS or (is_flat and demand.order == "C")

@@ -19,7 +19,8 @@ from polycore.kernels.pointers import advance, keep_rolled, numbers, pointer_to,
 # Inner functions own no memory, and reference counting would cost more than a small tile.
 JIT_OPTIONS = {"_nrt": False, "error_model": "numpy", "no_cfunc_wrapper": True}
 
-_CACHE_LINE, _NARROW_LEAD = 64, 4096  # bytes; the second is how far ahead narrow rows are fetched
+_CACHE_LINE = 64
+_LEAD = 4096  # bytes by which fetching runs ahead of a pass through consecutive memory
 # Bytes in a row, and in a column-major tile, past which the next tile would not stay in the cache.
 _LONGEST_ROW, _LARGEST_TILE = 4096, 2**18
 
@@ -44,12 +45,14 @@ def _prefetcher(count: int) -> Callable[..., None]:
     return prefetch
 
 
-def _row_move(reading: bool) -> Callable[..., None]:
-    number = number_move(reading)
+def _row_move(reading: bool, stored: Any) -> Callable[..., None]:
+    number, fetch, size = number_move(reading), _prefetcher(1), stored.bitwidth // 8
 
     def move(matrix: Any, row: Any, rows: Any, column: Any, count: Any, tile: Any) -> None:
         first, step = pointer_to(matrix, row, column), matrix.strides[1] // matrix.itemsize
         if step == 1:  # spelled out so that LLVM vectorizes it
+            for at in range(0, count, _CACHE_LINE // size):
+                fetch(advance(first, at + _LEAD // size), 0)
             for at in range(count):
                 number(advance(first, at), advance(tile, at))
         else:
@@ -113,7 +116,7 @@ def _tile_move(reading: bool, stored: Any, height: int) -> Callable[..., None]:
             for start in range(0, rows, side):
                 lane = smaller(start, last)
                 corner = advance(first, lane * count)
-                fetch_four(advance(corner, _NARROW_LEAD // size), line)
+                fetch_four(advance(corner, _LEAD // size), line)
                 if count == 2:
                     two(corner, 2, tile, lane)
                 else:
@@ -140,7 +143,7 @@ def _transfer(reading: bool) -> Callable[..., None]:
     def _choose(matrix: Any, row: Any, rows: Any, column: Any, count: Any, tile: Any) -> Any:
         if isinstance(tile.dtype, Lanes):
             return _tile_move(reading, matrix.dtype, tile.dtype.width)
-        return _row_move(reading)
+        return _row_move(reading, matrix.dtype)
 
     return transfer
 
