@@ -1,6 +1,5 @@
 """Contestants take turns, every result is checked, and allocation is inside the timing."""
 
-import statistics
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -112,17 +111,17 @@ def race(contest: Contest) -> Result:
         calls["floor"] = contest.floor
         contest.floor()
     for _ in range(_ATTEMPTS):
-        medians = _median_times(contest, calls)
-        floor = medians.pop("floor", None)
-        if floor is None or floor <= min(medians.values()):
+        times = _times(contest, calls)
+        floor = times.pop("floor", None)
+        if floor is None or floor <= min(times.values()):
             break
         floor = None
-    ours = medians.pop("polycore")
-    rival = min(medians, key=medians.__getitem__)
-    return Result(ours, rival, medians[rival], floor)
+    ours = times.pop("polycore")
+    rival = min(times, key=times.__getitem__)
+    return Result(ours, rival, times[rival], floor)
 
 
-def _median_times(contest: Contest, calls: dict[str, Call]) -> dict[str, float]:
+def _times(contest: Contest, calls: dict[str, Call]) -> dict[str, float]:
     """Rivals three times slower than the best one drop out after a round."""
     first = {name: min(contest.clock(call, 1) for _ in range(2)) for name, call in calls.items()}
     best = min(first[name] for name in contest.rivals)
@@ -135,4 +134,5 @@ def _median_times(contest: Contest, calls: dict[str, Call]) -> dict[str, float]:
             if first[name] < 0.02:
                 calls[name]()
             turns.append(contest.clock(calls[name], max(int(_SHORTEST_TURN / first[name]), 1)))
-    return {name: statistics.median(turns) for name, turns in times.items()}
+    # The lower quartile, because a shared machine only ever adds time.
+    return {name: sorted(turns)[len(turns) // 4] for name, turns in times.items()}
