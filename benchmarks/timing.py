@@ -94,8 +94,8 @@ def _check(name: str, result: Any, expected: np.ndarray) -> None:
     if hasattr(head, "detach"):
         head = head.detach().cpu().double()
     error = np.linalg.norm(np.asarray(head, float) - expected) / np.linalg.norm(expected)
-    # Rivals round a half after every product.
-    if not error < (0.1 if "float16" in str(result.dtype) else 1e-3):
+    rounds_every_product = name != "polycore" and "float16" in str(result.dtype)
+    if not error < (0.1 if rounds_every_product else 1e-3):
         raise AssertionError(f"{name} is wrong by {error:.1e}")
 
 
