@@ -9,7 +9,7 @@ from polycore.kernels.cuda import launch
 launch.SPECIALIZED_WORK = 10**6
 
 # General, specialized, several panels, and too wide for shared memory.
-for n, d, degree in [(1101, 4, 3), (4303, 10, 3), (7, 60, 2), (3, 8000, 1)]:
+for n, d, degree in [(1101, 4, 3), (4303, 10, 3), (7, 60, 2), (3, 15_000, 1)]:
     x = torch.rand(n, d, device="cuda", requires_grad=True)
     for layer in (
         PolynomialLinear(d, 3, degree, device="cuda"),

@@ -50,6 +50,30 @@ def test_gradients_of_evaluate(interface, outputs):
 
 
 @pytest.mark.needs("gpu")
+def test_evaluate_with_two_threads_to_a_group(interface):
+    """Only then does no barrier of the tree part one round of outputs from the next."""
+    x, weights = sample((4, 2)), sample((7, 5))
+    space, plan = simulated_space(2, interface.gpu[1]), interface(2, degree=2).basis.plan
+    assert_close(
+        operations.evaluate(space, plan, None, x, weights), oracle.expand(x, degree=2) @ weights.T
+    )
+
+
+@pytest.mark.needs("gpu")
+def test_new_strides_need_no_new_build(interface):
+    from polycore.kernels.cuda import launch
+
+    expansion, builds = interface(3, degree=2), set()
+    for length in (2, 3, 4):
+        x, g = sample((18, length, 3))[:, -1], sample((18, 9, length))[..., 0]
+        assert g.size >= launch.SPECIALIZED_WORK
+        assert_close(expansion.expand(x), oracle.expand(x, degree=2))
+        assert_close(expansion.vjp(x, g), oracle.vjp(x, g, degree=2))
+        builds.add(launch._load.cache_info().currsize)
+    assert len(builds) == 1
+
+
+@pytest.mark.needs("gpu")
 @pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16])
 def test_halves_round_to_nearest_even(interface, dtype):
     special = np.array([np.inf, -np.inf, np.nan, 0, 255.9, 256, 2**-12, 2**-24], dtype)

@@ -112,8 +112,12 @@ def _run(
     layouts = [*map(space.describe, matrices), *[(0, 0, 1)] * (4 - len(matrices))]
     words.extend(sum(layouts, ()) + (state or call.transpose))
     threads, fixed = shape.sizes.threads, None
-    if call.fixed and all(column_step == 1 for _, _, column_step in layouts):
-        fixed = (*call.fixed, *(row_step for _, row_step, _ in layouts))
+    if call.fixed:
+        # Builds are kept for good, so other strides, which are endless, stay arguments.
+        widths = [0] * 4
+        for at, (matrix, (_, *steps)) in enumerate(zip(matrices, layouts, strict=False)):
+            widths[at] = matrix.shape[1] if steps == [matrix.shape[1], 1] else 0
+        fixed = (*call.fixed, *widths)
         if scaling:
             table = space.allocate((2, shape.sizes.terms), call.dtype)
             words[len(call.leading_words) + 2] = space.address(table)

@@ -27,11 +27,18 @@ MOST_OUTPUTS = 8  # of a fused evaluation
 LOADS_IN_FLIGHT = 5  # quads of the gradient that a thread asks for before it stores any
 
 
+@device_function
+def _pin(matrix: Matrix, width: int) -> Matrix:
+    return Matrix(
+        matrix.data, width if width else matrix.row_step, 1 if width else matrix.column_step
+    )
+
+
 def over_tiles(do_tile: Any, fixed: tuple[int, ...] | None) -> Any:
     """The kernel whose blocks stride over the tiles.
 
-    For a large job, `fixed` has all sizes but the rows, and then the row steps of four matrices
-    whose rows are contiguous. As constants they remove most of the index arithmetic.
+    For a large job, `fixed` has all sizes but the rows, and then the widths of four matrices, or 0
+    for one that is not contiguous. As constants they remove most of the index arithmetic.
     """
     if fixed is None:
 
@@ -43,14 +50,14 @@ def over_tiles(do_tile: Any, fixed: tuple[int, ...] | None) -> Any:
 
         return kernel
 
-    constants, steps = fixed[2:-4], fixed[-4:]
+    constants, widths = fixed[2:-4], fixed[-4:]
 
     def specialized(tables: Any, given: Sizes, scaling: Any, workspace: Any, operands: Any) -> None:
         pinned = (
-            Matrix(operands[0].data, steps[0], 1),
-            Matrix(operands[1].data, steps[1], 1),
-            Matrix(operands[2].data, steps[2], 1),
-            Matrix(operands[3].data, steps[3], 1),
+            _pin(operands[0], widths[0]),
+            _pin(operands[1], widths[1]),
+            _pin(operands[2], widths[2]),
+            _pin(operands[3], widths[3]),
             operands[4],
         )
         whole, ragged = Sizes(given.rows, 1, *constants), Sizes(given.rows, 0, *constants)
