@@ -1,6 +1,7 @@
 PYTHON ?= python3
 BIN ?= .venv/bin
 PYTEST = $(BIN)/python -m pytest -q
+CUDA_TESTS = tests/test_cuda_kernels.py tests/test_cuda_torch.py
 # Point BIN at an environment that you set up yourself, and nothing is installed.
 READY = $(if $(filter .venv/bin,$(BIN)),.venv/ready)
 
@@ -22,7 +23,7 @@ lint: $(READY)
 
 # The simulator and Keras's backend are chosen at import, so each needs a run of its own.
 test: lint
-	NUMBA_ENABLE_CUDASIM=1 $(PYTEST) -n 2 tests/test_contract.py tests/test_cuda_kernels.py
+	NUMBA_ENABLE_CUDASIM=1 $(PYTEST) -n 2 tests/test_contract.py $(CUDA_TESTS)
 	KERAS_BACKEND=torch $(PYTEST) -n 2 tests/test_contract.py tests/test_keras.py --interfaces keras
 	KERAS_BACKEND=jax JAX_ENABLE_X64=1 $(PYTEST) -n 2 tests/test_contract.py --interfaces keras
 	KERAS_BACKEND=jax $(PYTEST) tests/test_keras.py
@@ -30,7 +31,7 @@ test: lint
 
 test-gpu: $(READY)
 	POLYCORE_REQUIRE_GPU=1 $(PYTEST) -n auto --maxprocesses 8 -m gpu \
-		tests/test_gpu.py tests/test_contract.py tests/test_cuda_kernels.py tests/test_manual.py
+		tests/test_gpu.py tests/test_contract.py $(CUDA_TESTS) tests/test_manual.py
 
 sanitize: $(READY)
 	for tool in memcheck racecheck; do \

@@ -70,7 +70,19 @@ def test_each_extra_alone(extra, source, wheel, folder):
 def test_the_core_on_other_versions(python, pins, wheel, folder):
     needs = f"{wheel}[sklearn]", "pytest", "hypothesis", "pandas", "ml_dtypes", *pins
     own = new_environment(folder / "environment", *needs, python=python)
+    names = "basis", "contract", "cpu_kernels", "regressor"
+    run_tests(own, folder, names, "--interfaces=numpy,sklearn")
+
+
+def test_the_lowest_torch(wheel, folder):
+    pins = lowest(PROJECT["optional-dependencies"]["torch"])
+    needs = wheel, "pytest", "hypothesis", "onnxruntime", "onnxscript", *pins
+    own = new_environment(folder / "environment", *needs)
+    run_tests(own, folder, ("contract", "torch_modes"), "--interfaces=torch,torch-lowered")
+
+
+def run_tests(python, folder, names, *options):
     shutil.copytree(ROOT / "tests", folder / "tests")
-    files = [f"tests/test_{name}.py" for name in ("basis", "contract", "cpu_kernels", "regressor")]
+    files = [f"tests/test_{name}.py" for name in names]
     code = "import sys, pytest; sys.exit(pytest.main(sys.argv[1:]))"
-    run_python(code, "-q", *files, "--interfaces=numpy,sklearn", python=own, cwd=folder)
+    run_python(code, "-q", *files, *options, python=python, cwd=folder)

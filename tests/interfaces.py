@@ -91,8 +91,7 @@ class Torch:
     def send(self, array):
         return self.torch.from_numpy(array).to(self.device)
 
-    def mode(self):
-        return contextlib.nullcontext()
+    mode = contextlib.nullcontext
 
     def expand(self, x):
         with self.mode():
@@ -119,7 +118,21 @@ class TorchLowered(Torch):
 
 
 class TorchCuda(Torch):
-    device = "cuda"
+    device, takes_gpu_tensors = "cuda", True
+
+
+class TorchSimulator(Torch):
+    takes_gpu_tensors = True
+
+    @staticmethod
+    def mode():
+        from tests.simulator import tensors_on
+
+        return tensors_on(simulated_space(*Simulator.gpu).gpu)
+
+    def update(self, x, reset=False):
+        with self.mode():
+            super().update(x, reset)
 
 
 class Sklearn:
@@ -228,5 +241,6 @@ INTERFACES = {
     "torch-cuda": TorchCuda,
     "simulator": Simulator,
     "simulator-wide": SimulatorWide,
+    "simulator-torch": TorchSimulator,
 }
 NEED_A_GPU = {"cupy", "torch-cuda"}

@@ -3,6 +3,7 @@
 Blocks are tiny and odd, shared memory is small, and every access is checked for `tests.hazards`.
 """
 
+import contextlib
 import ctypes
 import operator
 from types import SimpleNamespace
@@ -106,3 +107,29 @@ class SimulatedSpace(GpuSpace, HostSpace):
 
     def to_host(self, array):
         return array
+
+
+@contextlib.contextmanager
+def tensors_on(gpu):
+    """The torch adapter takes every tensor for one on `gpu`, and goes its CUDA route."""
+    import torch
+
+    from polycore import gpu_space
+    from polycore.adapters.torch import context, routing, spaces
+
+    def data_ptr(tensor):
+        storage, address = tensor.untyped_storage(), super(torch.Tensor, tensor).data_ptr()
+        _bounds[address] = storage.data_ptr(), storage.data_ptr() + storage.nbytes()
+        return address
+
+    with (
+        mock.patch.multiple(
+            torch.Tensor, is_cpu=False, is_cuda=True, data_ptr=data_ptr, get_device=lambda _: "cpu"
+        ),
+        mock.patch.object(torch.cuda, "is_current_stream_capturing", lambda: False),
+        mock.patch.object(context, "current_stream", lambda device: 0),
+        mock.patch.object(routing, "has_cuda_kernels", lambda: True),
+        mock.patch.object(gpu_space, "_back_end", lambda: (launch, lambda device: gpu)),
+        mock.patch.object(spaces, "_cuda_space", spaces._CudaSpace),
+    ):
+        yield

@@ -129,6 +129,10 @@ def test_compile(mode):
         assert_close(
             step(compiled, random(50, 4, seed=seed)), step(layer, random(50, 4, seed=seed))
         )
+    if mode == "default":  # a replayed graph calls no operator
+        with torch.profiler.profile() as profile:
+            step(compiled, random(50, 4))
+        assert {"polycore::expand", "polycore::gradients"} <= {e.name for e in profile.events()}
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])

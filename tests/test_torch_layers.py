@@ -4,6 +4,7 @@ import nnbma
 import pytest
 import torch
 from torch import nn
+from torch._subclasses import FakeTensorMode
 from torch.testing import assert_close
 
 from polycore.adapters.torch import (
@@ -221,3 +222,51 @@ def test_statistics_written_by_hand_get_their_precision(how):
         layer.means.copy_(source.means), layer.stds.copy_(source.stds)
     for call in (layer, torch.vmap(layer)):
         assert_close(call(x), source(x))
+
+
+FROZEN = {
+    "export": lambda layer, x: torch.export.export(layer, (x,)).module(),
+    "strict export": lambda layer, x: torch.export.export(layer, (x,), strict=True).module(),
+    "trace": torch.jit.trace,
+    "compiled vmap": lambda layer, x: torch.compile(
+        torch.vmap(layer), fullgraph=True, backend="aot_eager"
+    ),
+    "eager": lambda layer, x: layer,
+}
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.int64])
+@pytest.mark.parametrize("how", FROZEN)
+def test_an_averaged_model_gets_the_precision_of_its_statistics(how, dtype):
+    start = 10**6 if dtype.is_floating_point else 1_700_000_000
+    layer, x = PolynomialExpansion(1, 2), (start + torch.tensor([[0], [2]])).to(dtype)
+    averaged = torch.optim.swa_utils.AveragedModel(layer)
+    layer.update_standardization(x)
+    averaged.update_parameters(layer)  # which copies into the buffers
+    torch.compiler.reset()
+    assert_close(FROZEN[how](averaged.module, x)(x), torch.tensor([[-1.0, -1], [1, 1]]))
+
+
+def test_each_member_of_an_ensemble_gets_its_precision():
+    layers, x = [PolynomialExpansion(1, 2) for _ in "ab"], 1e6 + torch.tensor([[0.0], [2]])
+    layers[1].update_standardization(x)
+    _, buffers = torch.func.stack_module_state(layers)
+    out = torch.vmap(lambda own: torch.func.functional_call(layers[0], own, x))(buffers)
+    assert_close(out[1], torch.tensor([[-1.0, -1], [1, 1]]))
+
+
+def test_a_layer_can_be_built_and_moved_with_fake_tensors():
+    with FakeTensorMode():
+        assert PolynomialExpansion(3, 2).double()(torch.ones(5, 3)).shape == (5, 9)
+
+
+def test_an_update_compiles_again_only_if_the_precision_changes(x):
+    torch.compiler.reset()
+    graphs, layer = [], PolynomialExpansion(3, 2)
+    compiled = torch.compile(layer, fullgraph=True, backend=lambda g, _: graphs.append(g) or g)
+    counts = []
+    for shift in (0, 1, 1e4, 2e4):
+        layer.update_standardization(x + shift, reset=True)
+        assert_close(compiled(x + shift), layer(x + shift))
+        counts.append(len(graphs))
+    assert counts == [1, 1, 2, 2]

@@ -290,6 +290,8 @@ def test_private_names_still_answer():
     make_fx(lambda x: seen.append(context.count_dispatch_modes()) or x)(points())
     torch._vmap_internals._vmap(lambda x: seen.append(context.is_legacy_batched(x)) or x)(points())
     assert seen == [True] * 4
+    x = points()
+    assert context.count_writes(x) == context.count_writes(x) != context.count_writes(x.add_(1))
 
 
 @pytest.mark.parametrize(

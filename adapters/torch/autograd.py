@@ -1,7 +1,7 @@
 """The kernels with their gradients: as an `autograd.Function`, and as an operator for the compiler.
 
 Both compute the standardized terms of x, times `weight.T` if there is a weight. Their arguments
-are always (x, weight, means, stds, key, needs_float64).
+are always (x, weight, means, stds, key, needs_float64); only the lowered form uses the last.
 """
 
 from typing import Any
@@ -13,19 +13,18 @@ from polycore import operations
 from polycore.adapters.torch import context
 from polycore.adapters.torch.keys import plan_of
 from polycore.adapters.torch.lowering import lower
-from polycore.adapters.torch.spaces import scaling_of, space_of
+from polycore.adapters.torch.scalings import PLAIN_TYPES, scaling_of
+from polycore.adapters.torch.spaces import space_of
 from polycore.checks import check_shape
+from polycore.gpu_space import GpuScaling
 from polycore.plan import Plan
 from polycore.spaces import Space
 
-PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 Job = tuple[Space, Plan, Any]  # what `polycore.operations` take first
 Gradients = tuple[Tensor | None, Tensor | None]
 
 
-def _job(
-    x: Tensor, weight: Tensor | None, means: Any, stds: Any, key: str, needs_float64: bool
-) -> Job:
+def _job(x: Tensor, weight: Tensor | None, means: Any, stds: Any, key: str, _: bool) -> Job:
     plan = plan_of(key)
     if weight is not None:
         check_shape("weight", weight.shape, (len(weight), plan.n_terms))
@@ -34,7 +33,7 @@ def _job(
     if not means.shape == stds.shape == (plan.n_terms,):
         check_shape("means", means.shape, (plan.n_terms,))
         check_shape("stds", stds.shape, (plan.n_terms,))
-    return space_of(x), plan, scaling_of(means, stds, needs_float64)
+    return space_of(x), plan, scaling_of(means, stds)
 
 
 def run_kernel(x: Tensor, weight: Tensor | None, *rest: Any) -> Tensor:
@@ -87,11 +86,14 @@ class Expand(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor | None, rest: Any) -> Tensor:
-        if not x.is_cpu:  # on the CPU, a job has its own copy
-            rest = ctx.rest = rest[0].clone(), rest[1].clone(), *rest[2:]
         ctx.save_for_backward(x, weight)
         ctx.job, ctx.key = _job(x, weight, *rest), rest[2]
-        return _values(ctx.job, x, weight)
+        out = _values(ctx.job, x, weight)
+        if not x.is_cpu:  # on the CPU, a job has its own copy
+            means, stds, needs_float64 = rest[0].clone(), rest[1].clone(), ctx.job[2].needs_float64
+            ctx.rest = means, stds, ctx.key, needs_float64
+            ctx.job = *ctx.job[:2], GpuScaling(means.data_ptr(), stds.data_ptr(), needs_float64)
+        return out
 
     @staticmethod
     def backward(ctx: Any, g: Tensor) -> Any:

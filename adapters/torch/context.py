@@ -33,7 +33,18 @@ def is_transforming() -> bool:
     return _transforms_are_active() or getattr(forward_ad, "_current_level", 0) >= 0
 
 
+def count_writes(tensor: torch.Tensor) -> object:
+    """Unequal before and after a write in place. Inference tensors keep no count."""
+    return 0 if tensor.is_inference() else getattr(tensor, "_version", object())
+
+
 def constant_to_the_compiler(function: _Function) -> _Function:
     """`torch.compiler.assume_constant_result`, without the second it takes to import Dynamo."""
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]
     return function
+
+
+@constant_to_the_compiler
+def is_exporting() -> bool:
+    """Called for real: when torch 2.11 compiles this call itself, the answer is always yes."""
+    return torch.compiler.is_exporting()

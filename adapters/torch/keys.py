@@ -21,3 +21,10 @@ def plan_of(key: str) -> Plan:
 @constant_to_the_compiler
 def count_features(key: str) -> int:
     return plan_of(key).n_features
+
+
+@constant_to_the_compiler
+def describe(key: str) -> str:
+    """The compiler meets this too: `vmap` takes the repr of a module."""
+    arguments = Basis(**json.loads(key)).arguments()
+    return ", ".join(f"{name}={value!r}" for name, value in arguments.items())

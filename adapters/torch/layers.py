@@ -7,14 +7,14 @@ import torch
 from torch import Tensor, nn
 
 from polycore import moments
-from polycore.adapters.torch import statistics
-from polycore.adapters.torch.keys import key_of
+from polycore.adapters.torch import context, statistics
+from polycore.adapters.torch.keys import describe, key_of
 from polycore.adapters.torch.routing import apply
+from polycore.adapters.torch.scalings import PLAIN_TYPES, on_host, present_precision, read_precision
 from polycore.basis import Basis
 from polycore.formats import FORMAT, check_format
 from polycore.moments import Moments
 from polycore.options import whole_number
-from polycore.scaling import Scaling
 
 torch.fx.wrap("apply")
 _STATISTICS = "means", "stds", "spreads"
@@ -35,9 +35,9 @@ class _StandardizedTerms(nn.Module):
         self.basis, self._key = basis, key_of(basis)
         self.n_features, self.n_expanded_features = basis.n_features, basis.n_terms
         self._dtype = dtype or torch.get_default_dtype()
-        # Known on the host, because asking a GPU would wait for it.
-        self._needs_float64 = False
+        self._needs_float64 = False  # compiled code is traced again when this changes
         self._start_statistics(torch.empty(0, device=device).device)
+        self._note_precision()
 
     def _start_statistics(self, device: torch.device) -> None:
         for name, value in _as_tensors(Moments.empty(self.n_expanded_features)).items():
@@ -64,7 +64,7 @@ class _StandardizedTerms(nn.Module):
         else:
             merged = statistics.measure_on_all_ranks(x, self.basis, self._key, group)
         if not reset:
-            seen = Moments(int(self.count), _on_host(self.means), _on_host(self.spreads))
+            seen = Moments(int(self.count), on_host(self.means), on_host(self.spreads))
             merged = moments.merge(seen, merged)
         # In place, for captured CUDA graphs; in the mode that the buffer was made in.
         for name, value in _as_tensors(merged).items():
@@ -74,11 +74,24 @@ class _StandardizedTerms(nn.Module):
         self._note_precision()
 
     def _note_precision(self) -> None:
-        if not (self.means.is_meta or self.stds.is_meta):
-            self._needs_float64 = Scaling(_on_host(self.means), _on_host(self.stds)).needs_float64
+        self._present_precision = _precision_of(self.means, self.stds)
+        if all(type(each) in PLAIN_TYPES and not each.is_meta for each in (self.means, self.stds)):
+            self._needs_float64 = read_precision(self.means, self.stds)
 
     def _terms(self, x: Tensor, linear: tuple[Tensor, Tensor | None] | None) -> Tensor:
-        return apply(x, linear, self.means, self.stds, self._key, self._needs_float64, self._dtype)
+        needs_float64 = self._needs_float64 or (
+            torch.compiler.is_compiling() and self._present_precision()
+        )
+        return apply(x, linear, self.means, self.stds, self._key, needs_float64, self._dtype)
+
+    def __getstate__(self) -> dict[str, Any]:
+        state = super().__getstate__()
+        del state["_present_precision"]
+        return state
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._present_precision = _precision_of(self.means, self.stds)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
         kept = dict(self._buffers)
@@ -96,6 +109,7 @@ class _StandardizedTerms(nn.Module):
             self._buffers[name] = (
                 moved.share_memory_() if probe.is_cpu and probe.is_shared() else moved
             )
+        self._note_precision()
         return self
 
     def _load_from_state_dict(
@@ -111,7 +125,7 @@ class _StandardizedTerms(nn.Module):
         self._note_precision()
 
     def extra_repr(self) -> str:
-        return ", ".join(f"{name}={value!r}" for name, value in self.basis.arguments().items())
+        return describe(self._key)
 
 
 def _holder(device: torch.device) -> torch.device:
@@ -119,8 +133,9 @@ def _holder(device: torch.device) -> torch.device:
     return torch.device("cpu") if device.type == "mps" else device
 
 
-def _on_host(tensor: Tensor) -> Any:
-    return tensor.detach().to("cpu", torch.float64, copy=True).numpy()
+def _precision_of(means: Tensor, stds: Tensor) -> Callable[[], bool]:
+    """The compiler hides a module's buffers behind stand-ins; this keeps the real ones in view."""
+    return context.constant_to_the_compiler(lambda: present_precision(means, stds, False))
 
 
 def _as_tensors(state: Moments) -> dict[str, Tensor]:

@@ -11,17 +11,18 @@ from torch import Tensor
 from torch.autograd.forward_ad import unpack_dual
 
 from polycore.adapters.torch import context
-from polycore.adapters.torch.autograd import PLAIN_TYPES, Expand, run_kernel
+from polycore.adapters.torch.autograd import Expand, run_kernel
 from polycore.adapters.torch.keys import count_features
 from polycore.adapters.torch.lowering import hide_from_dynamo, is_autocast, lower
-from polycore.adapters.torch.spaces import has_cuda_kernels, scaling_of
+from polycore.adapters.torch.scalings import PLAIN_TYPES, is_readable, present_precision, scaling_of
+from polycore.adapters.torch.spaces import has_cuda_kernels
 from polycore.checks import check_points, not_real
 
 _HALVES = (torch.float16, torch.bfloat16)
 
 
-def accept(x: Any, key: str, integer_dtype: torch.dtype) -> Tensor:
-    """x as floats, with the inputs on its last axis."""
+def accept(x: Any, key: str) -> Tensor:
+    """x, if it has real numbers and the inputs on its last axis."""
     if not isinstance(x, Tensor):
         raise TypeError(f"x is a {type(x).__name__}, expected a torch.Tensor")
     if x.layout != torch.strided:
@@ -30,11 +31,9 @@ def accept(x: Any, key: str, integer_dtype: torch.dtype) -> Tensor:
         x = x.split([count_features(key)], -1)[0]  # a check that the trace keeps
     else:
         check_points(x.shape, count_features(key))
-    if x.is_floating_point():
-        return x
     if x.is_complex():
         raise not_real("x", x.dtype)
-    return x.to(integer_dtype)
+    return x
 
 
 @context.constant_to_the_compiler
@@ -56,10 +55,14 @@ def apply(
     layer_dtype: torch.dtype,
 ) -> Tensor:
     """The standardized terms of x, through a linear map if there is a (weight, bias)."""
-    # Integers lose no more on the way in than the arithmetic would.
-    is_wide = needs_float64 or layer_dtype == torch.float64
-    given, x = x, accept(x, key, torch.float64 if is_wide else torch.float32)
-    result_dtype = x.dtype if given.is_floating_point() else layer_dtype
+    x = accept(x, key)
+    result_dtype = x.dtype
+    if not result_dtype.is_floating_point:
+        if not torch.compiler.is_compiling():
+            needs_float64 = present_precision(means, stds, needs_float64)
+        # Integers lose no more on the way in than the arithmetic would.
+        is_wide = needs_float64 or layer_dtype == torch.float64
+        x, result_dtype = x.double() if is_wide else x.float(), layer_dtype
     weight, bias = linear or (None, None)
     held = means if weight is None else weight
     if x.device != held.device and x.device.type not in ("meta", "mps"):
@@ -86,9 +89,8 @@ def _route(x: Tensor, weight: Tensor | None, means: Tensor, stds: Tensor, *rest:
     is_compiling, is_tracing = torch.compiler.is_compiling(), torch.jit.is_tracing()
     if is_compiling:
         hide_from_dynamo()
-    is_recorded = is_compiling or is_tracing or context.count_dispatch_modes()
     if (
-        (is_compiling and torch.compiler.is_exporting())
+        (is_compiling and context.is_exporting())
         or is_tracing
         or type(x) not in PLAIN_TYPES
         or not has_kernels(x)
@@ -96,8 +98,8 @@ def _route(x: Tensor, weight: Tensor | None, means: Tensor, stds: Tensor, *rest:
         or not (_suits_kernels(means, x) and _suits_kernels(stds, x))
         or context.is_transforming()
     ):
-        return (lower if is_recorded else _lower_now)(x, weight, means, stds, *rest)
-    if is_recorded:
+        return (lower if is_compiling else _lower_now)(x, weight, means, stds, *rest)
+    if is_compiling or context.count_dispatch_modes():
         return torch.ops.polycore.expand(x, weight, means, stds, *rest)
     if x.is_neg() or context.is_legacy_batched(x):
         return _lower_now(x, weight, means, stds, *rest)
@@ -109,29 +111,24 @@ def _route(x: Tensor, weight: Tensor | None, means: Tensor, stds: Tensor, *rest:
 
 
 def _suits_kernels(statistic: Tensor, x: Tensor) -> bool:
-    """False if a user has put something else in place of a layer's own buffer."""
-    return (
-        type(statistic) in PLAIN_TYPES
-        and statistic.dtype == torch.float64
-        and statistic.device == x.device
-        and not statistic.requires_grad
-        and statistic.is_contiguous()
-    )
+    return is_readable(statistic) and statistic.device == x.device and not statistic.requires_grad
 
 
 def _lower_now(
     x: Tensor, weight: Tensor | None, means: Tensor, stds: Tensor, key: str, needs_float64: bool
 ) -> Tensor:
-    """Outside a graph, the statistics' present values can say which arithmetic they need."""
-    are_constants = x.is_cpu and all(
-        torch.func.debug_unwrap(each) is each
-        and _suits_kernels(each, x)
-        and unpack_dual(each).tangent is None
-        for each in (means, stds)
+    """Outside the compiler, the statistics' present values say which arithmetic they need."""
+    is_recorded = torch.jit.is_tracing() or context.count_dispatch_modes()
+    are_constants = (
+        x.is_cpu
+        and not is_recorded
+        and all(
+            torch.func.debug_unwrap(each) is each
+            and _suits_kernels(each, x)
+            and unpack_dual(each).tangent is None
+            for each in (means, stds)
+        )
     )
-    if are_constants and means.shape == stds.shape:
-        scaling = scaling_of(means, stds, needs_float64)
-        if scaling is None:  # under a transform each operation is dear
-            return lower(x, weight, None, None, key, False)
-        needs_float64 = scaling.needs_float64
-    return lower(x, weight, means, stds, key, needs_float64)
+    if are_constants and means.shape == stds.shape and scaling_of(means, stds) is None:
+        return lower(x, weight, None, None, key, False)  # under a transform each operation is dear
+    return lower(x, weight, means, stds, key, present_precision(means, stds, needs_float64))

@@ -1,10 +1,8 @@
 """Tensors as operands of the kernels."""
 
-import ctypes
 import math
 import warnings
-from collections.abc import Callable
-from functools import cache, lru_cache, partial
+from functools import cache, lru_cache
 from importlib.util import find_spec
 from typing import Any
 
@@ -14,10 +12,9 @@ from torch import Tensor
 from torch.utils.dlpack import to_dlpack
 
 from polycore.adapters.torch import context
-from polycore.gpu_space import GpuScaling, GpuSpace
+from polycore.gpu_space import GpuSpace
 from polycore.kernels.threads import thread_limit
 from polycore.plan import Plan
-from polycore.scaling import Scaling, Watch
 from polycore.spaces import HOST, Space
 
 _DTYPE_NAMES = {
@@ -73,7 +70,7 @@ class _CudaSpace(GpuSpace):
         self._device = device
 
     def empty(self, shape: tuple[int, ...], like: Tensor) -> Tensor:
-        return like.new_empty(shape)
+        return like.new_empty(*shape)
 
     def allocate(self, shape: tuple[int, ...], dtype: str) -> Tensor:
         return torch.empty(shape, dtype=getattr(torch, dtype), device=self._device)
@@ -115,16 +112,3 @@ def has_cuda_kernels() -> bool:
         stacklevel=2,
     )
     return False
-
-
-def scaling_of(means: Tensor, stds: Tensor, needs_float64: bool) -> Scaling | GpuScaling | None:
-    """From contiguous float64 tensors."""
-    if not means.is_cpu:
-        return GpuScaling(means.data_ptr(), stds.data_ptr(), needs_float64)
-    return _watch(means.data_ptr(), stds.data_ptr(), means.nbytes)()
-
-
-@lru_cache(maxsize=32)
-def _watch(means: int, stds: int, size: int) -> Callable[[], Scaling | None]:
-    """It reads these addresses only when called, so only while tensors are there."""
-    return partial(Watch().current, *map((ctypes.c_char * size).from_address, (means, stds)))

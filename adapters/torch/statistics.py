@@ -15,7 +15,8 @@ from polycore.moments import Moments
 def measure(x: Any, basis: Basis, key: str) -> Moments:
     if not isinstance(x, torch.Tensor):
         return basis.measure(x)
-    x = accept(x.detach(), key, torch.float64).resolve_neg()
+    x = accept(x.detach(), key).resolve_neg()
+    x = x if x.is_floating_point() else x.double()
     x = x if has_kernels(x) else x.cpu()
     return moments.measure(space_of(x), plan_of(key), x.float() if x.itemsize < 4 else x)
 
