@@ -153,21 +153,25 @@ class PolynomialExpansion(keras.layers.Layer):
 
     def call(self, x: Any) -> Any:
         dtype = self._output_dtype(x)
-        is_wide = dtype == "float64" or (
-            self._needs_float64 and keras.backend.is_int_dtype(x.dtype)
-        )
-        # The kernels read and write halves themselves.
-        if is_wide or keras.backend.standardize_dtype(x.dtype) != dtype:
-            x = ops.cast(x, _widest_float() if is_wide else "float32")
+        # The kernels read and write halves themselves, and integers wait for the statistics.
+        if dtype == "float64":
+            x = ops.cast(x, _widest_float())
+        elif (
+            keras.backend.is_float_dtype(x.dtype)
+            and keras.backend.standardize_dtype(x.dtype) != dtype
+        ):
+            x = ops.cast(x, "float32")
         means, stds = self.means.value, self.stds.value
         if _BACKEND == "tensorflow":
             from polycore.adapters.tensorflow import expand
 
             terms = expand(x, self.basis, statistics=(means, stds), lowered=self.lowered)
         elif _BACKEND == "torch":
+            from torch import float32
+
             from polycore.adapters.torch.routing import apply
 
-            terms = apply(x, None, means, stds, self._key, self._needs_float64, x.dtype)
+            terms = apply(x, None, means, stds, self._key, self._needs_float64, float32)
         else:
             check_points(x.shape, self.basis.n_features)
             steps, tables = self.basis.plan.derived(lowered.make_recipe, self.means.dtype)

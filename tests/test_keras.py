@@ -150,3 +150,18 @@ def test_timestamps_are_standardized_or_refused():
     layer.adapt(x)
     means, stds = oracle.statistics(x, degree=2)
     assert_close(ops.convert_to_numpy(layer(x)), (oracle.expand(x, degree=2) - means) / stds, "f")
+
+
+@pytest.mark.parametrize("dtype", ["int32", "float32"])
+def test_weights_that_are_set_get_their_precision(dtype):
+    # JAX has no float64 by default.
+    start = 0 if keras.backend.backend() == "jax" else 1_700_000_000 if dtype == "int32" else 1e6
+    x = np.array([[start], [start + 2]], dtype)
+    source, model = (
+        keras.Sequential([keras.Input((1,), dtype=dtype), PolynomialExpansion(2)]) for _ in "ab"
+    )
+    source.layers[0].adapt(x)
+    model.set_weights(source.get_weights())
+    for out in (model.predict(x, verbose=0), ops.convert_to_numpy(model(x))):
+        assert out.dtype == np.float32
+        assert_close(out, [[-1, -1], [1, 1]], "f")

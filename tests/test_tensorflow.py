@@ -243,3 +243,18 @@ def test_halves_are_float32_rounded_once(dtype, wrap, kernel_calls):
         assert actual.dtype == dtype
         assert (actual.numpy() == exact.astype(dtype.as_numpy_dtype)).all()
     assert len(kernel_calls) == (0 if wrap == "xla" else 2)
+
+
+def test_an_export_keeps_integers_out_of_float64_where_it_can(tmp_path):
+    x = np.int32([[0], [2]])
+    for start, is_wide in [(0, False), (1_700_000_000, True)]:
+        model = keras.Sequential([keras.Input((1,), dtype="int32"), PolynomialExpansion(2)])
+        model.layers[0].adapt(start + x)
+        model.export(tmp_path / str(start), verbose=False)
+        served = tf.saved_model.load(tmp_path / str(start))
+        assert_close(served.serve(start + x), [[-1, -1], [1, 1]], "f")
+        operations = served.serve.concrete_functions[0].graph.get_operations()
+        assert (
+            any(op.type == "Mul" and op.outputs[0].dtype == tf.float64 for op in operations)
+            == is_wide
+        )

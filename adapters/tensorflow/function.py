@@ -58,10 +58,12 @@ def expand(x: Any, basis: Basis, *, statistics: Any = None, lowered: bool = Fals
         raise TypeError(f"basis is a {type(basis).__name__}, expected a polycore.Basis")
     x = _accept(x, basis.n_features)
     dtype = x.dtype if x.dtype.is_floating else tf.float32
+    job = _Job(basis.plan, _accept_statistics(statistics, basis.n_terms), statistics, lowered)
     if dtype.size < 2 or not x.dtype.is_floating:
         # Rounding large integers to float32 first would lose what standardizing them keeps.
-        x = tf.cast(x, tf.float64 if x.dtype.is_integer and statistics is not None else tf.float32)
-    job = _Job(basis.plan, _accept_statistics(statistics, basis.n_terms), statistics, lowered)
+        # Outside an export, the statistics may yet change.
+        is_wide = job.needs_float64() if context.is_exporting() else statistics is not None
+        x = tf.cast(x, tf.float64 if x.dtype.is_integer and is_wide else tf.float32)
     return tf.cast(job.lower(x) if lowered or job.must_lower(x) else job.forward(x), dtype)
 
 
@@ -108,7 +110,7 @@ class _Job(NamedTuple):
         return math.prod(x.shape[:-1]) * self.plan.n_terms < SMALLEST_KERNEL_JOB
 
     def lower(self, x: tf.Tensor) -> tf.Tensor:
-        dtype = tf.float64 if x.dtype == tf.float64 or self._needs_float64() else tf.float32
+        dtype = tf.float64 if x.dtype == tf.float64 or self.needs_float64() else tf.float32
         steps, tables = self.plan.derived(lowered.make_recipe, dtype.name)
         statistics: Any = [tf.stop_gradient(tf.cast(each, dtype)) for each in self.statistics]
         terms = lowered.expand(
@@ -116,7 +118,7 @@ class _Job(NamedTuple):
         )
         return tf.cast(terms, x.dtype)
 
-    def _needs_float64(self) -> bool:
+    def needs_float64(self) -> bool:
         if not self.statistics:
             return False
         if not (self.is_forced or context.leaves_the_host()):
