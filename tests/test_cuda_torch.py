@@ -77,7 +77,7 @@ def test_statistics_are_read_only_once_after_a_write(device, reads):
     def count_reads():
         reads.reset_mock()
         for _ in range(2):
-            layer(x.requires_grad_()).sum().backward()
+            layer.to(x.device)(x.requires_grad_()).sum().backward()
         assert not scalings.scaling_of(layer.means, layer.stds).needs_float64
         return reads.call_count
 

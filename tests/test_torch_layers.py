@@ -270,3 +270,8 @@ def test_an_update_compiles_again_only_if_the_precision_changes(x):
         assert_close(compiled(x + shift), layer(x + shift))
         counts.append(len(graphs))
     assert counts == [1, 1, 2, 2]
+
+
+def test_a_layer_can_be_built_and_moved_inside_a_transform(x):
+    gradient = torch.func.grad(lambda x: PolynomialExpansion(3, 2).to(x.device)(x).sum())(x)
+    oracle.assert_close(gradient, oracle.jacobian(x, degree=2).sum(axis=1), "f")

@@ -10,7 +10,13 @@ from polycore import moments
 from polycore.adapters.torch import context, statistics
 from polycore.adapters.torch.keys import describe, key_of
 from polycore.adapters.torch.routing import apply
-from polycore.adapters.torch.scalings import PLAIN_TYPES, on_host, present_precision, read_precision
+from polycore.adapters.torch.scalings import (
+    PLAIN_TYPES,
+    on_host,
+    present_precision,
+    read_precision,
+    remember_precision,
+)
 from polycore.basis import Basis
 from polycore.formats import FORMAT, check_format
 from polycore.moments import Moments
@@ -35,13 +41,12 @@ class _StandardizedTerms(nn.Module):
         self.basis, self._key = basis, key_of(basis)
         self.n_features, self.n_expanded_features = basis.n_features, basis.n_terms
         self._dtype = dtype or torch.get_default_dtype()
-        self._needs_float64 = False  # compiled code is traced again when this changes
         self._start_statistics(torch.empty(0, device=device).device)
-        self._note_precision()
 
     def _start_statistics(self, device: torch.device) -> None:
         for name, value in _as_tensors(Moments.empty(self.n_expanded_features)).items():
             self.register_buffer(name, value.to(_holder(device)))
+        self._set_precision(False)
 
     def __setattr__(self, name: str, value: Any) -> None:
         """Statistics given by hand keep full precision too."""
@@ -74,9 +79,14 @@ class _StandardizedTerms(nn.Module):
         self._note_precision()
 
     def _note_precision(self) -> None:
+        held = self.means, self.stds
+        has_values = all(type(each) in PLAIN_TYPES and not each.is_meta for each in held)
+        self._set_precision(read_precision(*held) if has_values else self._needs_float64)
+
+    def _set_precision(self, needs_float64: bool) -> None:
+        self._needs_float64 = needs_float64  # compiled code is traced again when this changes
         self._present_precision = _precision_of(self.means, self.stds)
-        if all(type(each) in PLAIN_TYPES and not each.is_meta for each in (self.means, self.stds)):
-            self._needs_float64 = read_precision(self.means, self.stds)
+        remember_precision(self.means, self.stds, needs_float64)
 
     def _terms(self, x: Tensor, linear: tuple[Tensor, Tensor | None] | None) -> Tensor:
         needs_float64 = self._needs_float64 or (
@@ -104,12 +114,13 @@ class _StandardizedTerms(nn.Module):
         self._dtype = probe.dtype
         if self.means.is_meta and not probe.is_meta:  # `to_empty`
             self._start_statistics(probe.device)
+        holder = _holder(probe.device)
+        is_shared = probe.is_cpu and torch.func.debug_unwrap(probe).is_shared()
         for name, buffer in self.named_buffers(recurse=False):
-            moved = buffer.to(_holder(probe.device))
-            self._buffers[name] = (
-                moved.share_memory_() if probe.is_cpu and probe.is_shared() else moved
-            )
-        self._note_precision()
+            moved = buffer if buffer.device == holder else buffer.to(holder)
+            self._buffers[name] = moved.share_memory_() if is_shared else moved
+        if self.means is not kept["means"]:
+            self._note_precision()
         return self
 
     def _load_from_state_dict(

@@ -56,7 +56,11 @@ def scaling_of(means: Tensor, stds: Tensor) -> Scaling | GpuScaling | None:
         or context.count_dispatch_modes()
         or context.is_transforming()
     )
-    return GpuScaling(*addresses, bool(cannot_read) or read_precision(means, stds))
+    if cannot_read:
+        return GpuScaling(*addresses, True)
+    is_needed = read_precision(means, stds)
+    remember_precision(means, stds, is_needed)
+    return GpuScaling(*addresses, is_needed)
 
 
 @lru_cache(maxsize=32)
@@ -66,8 +70,13 @@ def _watch(means: int, stds: int, size: int) -> Callable[[], Scaling | None]:
 
 
 def read_precision(means: Tensor, stds: Tensor) -> bool:
-    """Whether they need float64. It waits for a GPU, so that later calls need not."""
-    is_needed = Scaling(on_host(means), on_host(stds)).needs_float64
+    """Whether they need float64. It waits for a GPU."""
+    return Scaling(on_host(means), on_host(stds)).needs_float64
+
+
+def remember_precision(means: Tensor, stds: Tensor, is_needed: bool) -> None:
+    """Spares later calls a reading, until the next write."""
+    means, stds = map(torch.func.debug_unwrap, (means, stds))
     if means.is_cuda and is_readable(means) and is_readable(stds):
         addresses = means.data_ptr(), stds.data_ptr()
         forget = partial(_readings.pop, addresses)
@@ -76,7 +85,6 @@ def read_precision(means: Tensor, stds: Tensor) -> bool:
             GpuScaling(*addresses, is_needed),
             [weakref.ref(each.untyped_storage(), forget) for each in (means, stds)],
         )
-    return is_needed
 
 
 def present_precision(means: Tensor, stds: Tensor, noted: bool) -> bool:
