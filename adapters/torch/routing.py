@@ -129,6 +129,11 @@ def _lower_now(
             for each in (means, stds)
         )
     )
-    if are_constants and means.shape == stds.shape and scaling_of(means, stds) is None:
-        return lower(x, weight, None, None, key, False)  # under a transform each operation is dear
-    return lower(x, weight, means, stds, key, present_precision(means, stds, needs_float64))
+    if are_constants and means.shape == stds.shape:
+        scaling = scaling_of(means, stds)
+        if scaling is None:  # under a transform each operation is dear
+            return lower(x, weight, None, None, key, False)
+        needs_float64 = scaling.needs_float64
+    else:
+        needs_float64 = present_precision(means, stds, needs_float64)
+    return lower(x, weight, means, stds, key, needs_float64)
