@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
+from polycore.arrays.checks import check_points, not_real
+from polycore.arrays.spaces import HOST, float_dtype
 from polycore.basis import Basis, Expansion
-from polycore.checks import check_points, not_real
 from polycore.extras import requires
 from polycore.fitting.passes import Pass
-from polycore.kernels.threads import thread_limit
-from polycore.spaces import HOST, float_dtype
+from polycore.kernels.cpu.threads import thread_limit
 from polycore.standardizer import Standardizer
 
 with requires("dask"):

@@ -6,14 +6,15 @@ from typing import Any
 
 import numpy as np
 
-from polycore import lowered, moments
+from polycore import lowered
+from polycore.arrays.checks import check_points, check_unmasked, not_real
 from polycore.basis import Basis
-from polycore.checks import check_points, check_unmasked, not_real
 from polycore.extras import requires
 from polycore.formats import FORMAT, check_format
-from polycore.moments import Moments
-from polycore.options import degree_unless_terms, is_sequence
-from polycore.scaling import Scaling
+from polycore.statistics import moments
+from polycore.statistics.moments import Moments
+from polycore.statistics.scaling import Scaling
+from polycore.terms.options import degree_unless_terms, is_sequence
 
 with requires("keras"):
     import keras

@@ -1,7 +1,7 @@
 """Differentiable polynomial feature expansion: (x1, x2) becomes (x1, x2, x1², x1·x2, x2²)."""
 
 from polycore.basis import Basis, expand
-from polycore.kernels.threads import thread_limit
+from polycore.kernels.cpu.threads import thread_limit
 from polycore.standardizer import Standardizer
 
 __all__ = ["Basis", "Standardizer", "expand", "thread_limit"]

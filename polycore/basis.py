@@ -7,14 +7,15 @@ from typing import Any
 
 import numpy as np
 
-from polycore import naming, operations
-from polycore.checks import check_points, check_shape
+from polycore import operations
+from polycore.arrays.checks import check_points, check_shape
+from polycore.arrays.spaces import Array, HostSpace, space_of
 from polycore.formats import FORMAT, check_format
-from polycore.moments import Moments, measure
-from polycore.options import Options, parse
-from polycore.plan import Plan, make_plan
-from polycore.scaling import Scaling
-from polycore.spaces import Array, HostSpace, space_of
+from polycore.statistics.moments import Moments, measure
+from polycore.statistics.scaling import Scaling
+from polycore.terms import naming
+from polycore.terms.options import Options, parse
+from polycore.terms.plan import Plan, make_plan
 
 
 class Expansion:

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import DTypeLike
 
-from polycore.plan import Plan, unroll
-from polycore.spaces import Array
+from polycore.arrays.spaces import Array
+from polycore.terms.plan import Plan, unroll
 
 
 class Primitives(NamedTuple):

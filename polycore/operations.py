@@ -8,8 +8,8 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
-from polycore.plan import Plan
-from polycore.spaces import Array, Space
+from polycore.arrays.spaces import Array, Space
+from polycore.terms.plan import Plan
 
 _FEWEST_BLOCK_ROWS = 16
 

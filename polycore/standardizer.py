@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from polycore import moments
 from polycore.basis import Basis, Expansion
 from polycore.formats import FORMAT, check_format
-from polycore.moments import Moments
+from polycore.statistics import moments
+from polycore.statistics.moments import Moments
 
 
 class Standardizer(Expansion):

@@ -14,8 +14,8 @@ from numba import cuda
 from numba.cuda.simulator import kernel as simulated
 from numba.cuda.simulator import kernelapi
 
-from polycore.gpu_space import GpuSpace
-from polycore.spaces import HostSpace
+from polycore.arrays.gpu_space import GpuSpace
+from polycore.arrays.spaces import HostSpace
 from tests.hazards import Monitor, Watched
 
 # The simulator's own device functions swap module globals in every thread, which is a race.
@@ -114,8 +114,8 @@ def tensors_on(gpu):
     """The torch adapter takes every tensor for one on `gpu`, and goes its CUDA route."""
     import torch
 
-    from polycore import gpu_space
     from polycore.adapters.torch import context, routing, spaces
+    from polycore.arrays import gpu_space
 
     def data_ptr(tensor):
         storage, address = tensor.untyped_storage(), super(torch.Tensor, tensor).data_ptr()

@@ -8,8 +8,9 @@ from hypothesis import strategies as st
 from numpy.testing import assert_array_equal
 
 from polycore import Basis, Standardizer
-from polycore.kernels import cpu, threads
-from polycore.plan import make_plan
+from polycore.kernels.cpu import launch as cpu
+from polycore.kernels.cpu import threads
+from polycore.terms.plan import make_plan
 from tests import oracle
 from tests.oracle import assert_close
 from tests.processes import run_python

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from polycore import Basis
-from polycore.gpu_space import GpuScaling
+from polycore.arrays.gpu_space import GpuScaling
 from polycore.kernels.cuda import launch, sweeps, toolkit
 from polycore.kernels.cuda.tiles import Build
 

@@ -8,7 +8,7 @@ import tensorflow as tf
 from polycore import Basis
 from polycore.adapters.keras import PolynomialExpansion
 from polycore.adapters.tensorflow import arrays, context, expand, function
-from polycore.kernels import cpu
+from polycore.kernels.cpu import launch as cpu
 from tests import oracle
 from tests.oracle import assert_close
 from tests.processes import run_python

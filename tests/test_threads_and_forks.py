@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from polycore.kernels import threads
+from polycore.kernels.cpu import threads
 from tests.processes import run_python
 
 WORK = """

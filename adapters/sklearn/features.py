@@ -9,11 +9,13 @@ from sklearn import get_config
 from sklearn.base import BaseEstimator, OneToOneFeatureMixin, TransformerMixin
 from sklearn.utils.validation import check_is_fitted
 
-from polycore import domains, operations, sparse
+from polycore import operations
 from polycore.adapters.sklearn import inputs
+from polycore.arrays.spaces import HOST
 from polycore.basis import Basis
-from polycore.options import MAX_TERMS
-from polycore.spaces import HOST
+from polycore.kernels.cpu import csr as sparse
+from polycore.terms import domains
+from polycore.terms.options import MAX_TERMS
 
 
 class PolynomialFeatures(TransformerMixin, BaseEstimator):

@@ -8,9 +8,9 @@ import numpy as np
 from scipy.sparse import issparse
 from sklearn.utils.validation import check_array, check_is_fitted, validate_data
 
+from polycore.arrays.spaces import HOST
 from polycore.basis import Basis
-from polycore.options import degree_unless_terms, is_sequence
-from polycore.spaces import HOST
+from polycore.terms.options import degree_unless_terms, is_sequence
 
 
 class InvalidType(TypeError, ValueError):

@@ -16,7 +16,7 @@ from polycore.adapters.sklearn.features import term_names
 from polycore.fitting import solver
 from polycore.fitting.model import Model
 from polycore.fitting.passes import Pass, Rows
-from polycore.options import whole_number
+from polycore.terms.options import whole_number
 
 
 class CoefficientWarning(UserWarning):

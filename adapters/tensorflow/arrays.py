@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from polycore.checks import check_points, check_shape
-from polycore.plan import Plan
-from polycore.scaling import Watch
-from polycore.spaces import Array, HostSpace
+from polycore.arrays.checks import check_points, check_shape
+from polycore.arrays.spaces import Array, HostSpace
+from polycore.statistics.scaling import Watch
+from polycore.terms.plan import Plan
 
 _ALIGNMENT = 64  # TensorFlow copies, or refuses, any other memory
 _from_dlpack = tf.experimental.dlpack.from_dlpack

@@ -11,10 +11,10 @@ import tensorflow as tf
 from polycore import lowered, operations
 from polycore.adapters.tensorflow import context
 from polycore.adapters.tensorflow.arrays import run_kernel
+from polycore.arrays.checks import check_points, check_unmasked, not_real
 from polycore.basis import Basis
-from polycore.checks import check_points, check_unmasked, not_real
-from polycore.plan import Plan
-from polycore.scaling import Scaling
+from polycore.statistics.scaling import Scaling
+from polycore.terms.plan import Plan
 
 # In a graph, a call into Python costs as much as this many terms of the lowered form.
 SMALLEST_KERNEL_JOB = 2**13

@@ -15,10 +15,10 @@ from polycore.adapters.torch.keys import plan_of
 from polycore.adapters.torch.lowering import lower
 from polycore.adapters.torch.scalings import PLAIN_TYPES, scaling_of
 from polycore.adapters.torch.spaces import space_of
-from polycore.checks import check_shape
-from polycore.gpu_space import GpuScaling
-from polycore.plan import Plan
-from polycore.spaces import Space
+from polycore.arrays.checks import check_shape
+from polycore.arrays.gpu_space import GpuScaling
+from polycore.arrays.spaces import Space
+from polycore.terms.plan import Plan
 
 Job = tuple[Space, Plan, Any]  # what `polycore.operations` take first
 Gradients = tuple[Tensor | None, Tensor | None]

@@ -5,7 +5,7 @@ from functools import cache
 
 from polycore.adapters.torch.context import constant_to_the_compiler
 from polycore.basis import Basis
-from polycore.plan import Plan
+from polycore.terms.plan import Plan
 
 
 def key_of(basis: Basis) -> str:

@@ -6,7 +6,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from polycore import moments
 from polycore.adapters.torch import context, statistics
 from polycore.adapters.torch.keys import describe, key_of
 from polycore.adapters.torch.routing import apply
@@ -19,8 +18,9 @@ from polycore.adapters.torch.scalings import (
 )
 from polycore.basis import Basis
 from polycore.formats import FORMAT, check_format
-from polycore.moments import Moments
-from polycore.options import whole_number
+from polycore.statistics import moments
+from polycore.statistics.moments import Moments
+from polycore.terms.options import whole_number
 
 torch.fx.wrap("apply")
 _STATISTICS = "means", "stds", "spreads"

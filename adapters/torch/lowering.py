@@ -9,7 +9,7 @@ from torch import Tensor
 from polycore import lowered
 from polycore.adapters.torch import context
 from polycore.adapters.torch.keys import plan_of
-from polycore.plan import Plan
+from polycore.terms.plan import Plan
 
 
 def _take(values: Tensor, index: Tensor) -> Tensor:

@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from polycore.adapters.torch.layers import PolynomialExpansion
-from polycore.options import whole_number
+from polycore.terms.options import whole_number
 
 
 class FullyConnected(nn.Module):

@@ -16,7 +16,7 @@ from polycore.adapters.torch.keys import count_features
 from polycore.adapters.torch.lowering import hide_from_dynamo, is_autocast, lower
 from polycore.adapters.torch.scalings import PLAIN_TYPES, is_readable, present_precision, scaling_of
 from polycore.adapters.torch.spaces import has_cuda_kernels
-from polycore.checks import check_points, not_real
+from polycore.arrays.checks import check_points, not_real
 
 _HALVES = (torch.float16, torch.bfloat16)
 

@@ -15,8 +15,8 @@ import torch
 from torch import Tensor
 
 from polycore.adapters.torch import context
-from polycore.gpu_space import GpuScaling
-from polycore.scaling import Scaling, Watch
+from polycore.arrays.gpu_space import GpuScaling
+from polycore.statistics.scaling import Scaling, Watch
 
 PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 

@@ -12,10 +12,10 @@ from torch import Tensor
 from torch.utils.dlpack import to_dlpack
 
 from polycore.adapters.torch import context
-from polycore.gpu_space import GpuSpace
-from polycore.kernels.threads import thread_limit
-from polycore.plan import Plan
-from polycore.spaces import HOST, Space
+from polycore.arrays.gpu_space import GpuSpace
+from polycore.arrays.spaces import HOST, Space
+from polycore.kernels.cpu.threads import thread_limit
+from polycore.terms.plan import Plan
 
 _DTYPE_NAMES = {
     getattr(torch, name): name for name in ("float16", "bfloat16", "float32", "float64")

@@ -4,12 +4,12 @@ from typing import Any
 
 import torch
 
-from polycore import moments
 from polycore.adapters.torch.keys import plan_of
 from polycore.adapters.torch.routing import accept, has_kernels
 from polycore.adapters.torch.spaces import space_of
 from polycore.basis import Basis
-from polycore.moments import Moments
+from polycore.statistics import moments
+from polycore.statistics.moments import Moments
 
 
 def measure(x: Any, basis: Basis, key: str) -> Moments:

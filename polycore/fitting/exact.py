@@ -6,7 +6,7 @@ from fractions import Fraction
 
 import numpy as np
 
-from polycore.plan import Plan
+from polycore.terms.plan import Plan
 
 Factors = tuple[tuple[int, int], ...]  # (input, exponent) pairs
 Polynomial = dict[Factors, np.ndarray]  # for each term, a Fraction for every target

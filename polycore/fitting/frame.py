@@ -5,11 +5,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from polycore import domains
 from polycore.basis import Basis
 from polycore.fitting.passes import Rows, Summary
-from polycore.kernels import cpu, precise
-from polycore.options import Options
+from polycore.kernels.cpu import launch as cpu
+from polycore.kernels.cpu import precise
+from polycore.terms import domains
+from polycore.terms.options import Options
 
 
 class Frame(NamedTuple):

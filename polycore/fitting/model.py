@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 
 from polycore import operations
+from polycore.arrays.spaces import HOST
 from polycore.basis import Basis
 from polycore.fitting import exact
 from polycore.formats import FORMAT, check_format
-from polycore.kernels import cpu
-from polycore.spaces import HOST
+from polycore.kernels.cpu import launch as cpu
 
 _EPSILON = np.finfo(np.float64).eps
 _CONVERTED_VALUES = 2**21  # in a block of input that is not float64

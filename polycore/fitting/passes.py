@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from polycore import moments
-from polycore.kernels import precise
-from polycore.moments import Moments
+from polycore.kernels.cpu import precise
+from polycore.statistics import moments
+from polycore.statistics.moments import Moments
 
 _TILE_VALUES = 2**19
 

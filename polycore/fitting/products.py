@@ -11,8 +11,8 @@ import numpy as np
 from polycore.basis import Basis
 from polycore.fitting.frame import Frame
 from polycore.fitting.passes import Pass, Rows, Runner
-from polycore.kernels import cpu
-from polycore.options import MAX_DEGREE
+from polycore.kernels.cpu import launch as cpu
+from polycore.terms.options import MAX_DEGREE
 
 _FEWEST_ROWS = 60_000  # to pay for the tables, even while the last fit leaves BLAS spinning
 _FEW_SUMS, _MOST_SUMS = 1500, 40_000  # beyond the second, their slots leave the cache

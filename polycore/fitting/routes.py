@@ -14,12 +14,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from polycore import domains
 from polycore.basis import Basis
 from polycore.fitting import passes, rounding
 from polycore.fitting.frame import Frame
 from polycore.fitting.passes import Runner
-from polycore.kernels import cpu, precise
+from polycore.kernels.cpu import launch as cpu
+from polycore.kernels.cpu import precise
+from polycore.terms import domains
 
 _EPSILON = np.finfo(np.float64).eps
 _WORST_GRAM = 1e13  # for a bound on its condition number

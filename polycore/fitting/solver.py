@@ -13,7 +13,7 @@ from polycore.fitting.frame import Frame, choose_frame
 from polycore.fitting.model import Model
 from polycore.fitting.passes import Runner, Summary
 from polycore.fitting.routes import Solution, by_gram, by_rows, by_svd, factor_by_second_gram
-from polycore.kernels import precise
+from polycore.kernels.cpu import precise
 
 _EPSILON = np.finfo(np.float64).eps
 _SURELY_INDEPENDENT = 0.1 / rounding.LARGEST_NOISE**2  # a Gram matrix's condition number

@@ -1,4 +1,4 @@
-"""Launching the CUDA kernels: the twins of the functions in `polycore.kernels.cpu`.
+"""Launching the CUDA kernels: the twins of the functions in `polycore.kernels.cpu.launch`.
 
 Each takes the `GpuSpace` that owns its arrays first. Nothing here waits for the GPU, except
 `moments`, whose small result goes to the host.
@@ -10,14 +10,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from polycore.gpu_space import GpuScaling, GpuSpace
+from polycore.arrays.gpu_space import GpuScaling, GpuSpace
+from polycore.arrays.spaces import Array
 from polycore.kernels.cuda import program, sweeps
 from polycore.kernels.cuda.halves import codec
-from polycore.kernels.cuda.layout import Layout, Tiling
 from polycore.kernels.cuda.tiles import Build, Matrix, Sizes
-from polycore.plan import Plan
-from polycore.scaling import Scaling
-from polycore.spaces import Array
+from polycore.kernels.cuda.tiling import Layout, Tiling
+from polycore.statistics.scaling import Scaling
+from polycore.terms.plan import Plan
 
 AnyScaling = Scaling | GpuScaling | None
 _OUTPUTS_AT_ONCE = 4

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from polycore.plan import ONE, Plan, starts, unroll
+from polycore.terms.plan import ONE, Plan, starts, unroll
 
 SEGMENT = 16  # the most products that one thread sums in a phase
 WARP = 32

@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from polycore.plan import Plan, join_runs, starts
+from polycore.terms.plan import Plan, join_runs, starts
 
 
 class Step(NamedTuple):

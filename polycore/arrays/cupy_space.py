@@ -4,9 +4,9 @@ from typing import Any
 
 import numpy as np
 
+from polycore.arrays.gpu_space import GpuSpace
+from polycore.arrays.spaces import Array, HostSpace, float_dtype, is_on_gpu
 from polycore.extras import requires
-from polycore.gpu_space import GpuSpace
-from polycore.spaces import Array, HostSpace, float_dtype, is_on_gpu
 
 with requires("cu13 or cu12"):
     import cupy

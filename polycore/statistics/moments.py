@@ -4,10 +4,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from polycore.arrays.spaces import Array, Space
 from polycore.operations import rows
-from polycore.plan import Plan
-from polycore.scaling import Scaling
-from polycore.spaces import Array, Space
+from polycore.statistics.scaling import Scaling
+from polycore.terms.plan import Plan
 
 # A deviation this small beside the mean is the rounding of a constant.
 _ROUNDING = 4 * np.finfo(np.float64).eps

@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 import numba
 import numpy as np
 
-from polycore.kernels import sparse as kernels
-from polycore.kernels import threads
-from polycore.kernels.compiled import Kernel
-from polycore.options import Options
+from polycore.kernels.cpu import csr_kernels as kernels
+from polycore.kernels.cpu import threads
+from polycore.kernels.cpu.compiled import Kernel
+from polycore.terms.options import Options
 
 _COST = 4  # of a sparse value, in dense ones
 

@@ -10,10 +10,11 @@ import numba
 import numpy as np
 from numba import types
 
-from polycore.kernels import precise, sweeps, threads
-from polycore.kernels.compiled import Kernel
-from polycore.kernels.lanes import Lanes
-from polycore.kernels.pointers import (
+from polycore.kernels.cpu import precise, sweeps, threads
+from polycore.kernels.cpu.compiled import Kernel
+from polycore.kernels.cpu.program import Step, Tables, make_steps
+from polycore.kernels.cpu.simd.lanes import Lanes
+from polycore.kernels.cpu.simd.pointers import (
     ALIGNMENT,
     PANEL_SLACK,
     columns_in_panel,
@@ -22,11 +23,10 @@ from polycore.kernels.pointers import (
     smaller,
     values_in,
 )
-from polycore.kernels.program import Step, Tables, make_steps
-from polycore.kernels.storage import STORED_TYPES
-from polycore.kernels.tiling import Demand, tile_rows
-from polycore.plan import Plan
-from polycore.scaling import Scaling
+from polycore.kernels.cpu.simd.storage import STORED_TYPES
+from polycore.kernels.cpu.tiling import Demand, tile_rows
+from polycore.statistics.scaling import Scaling
+from polycore.terms.plan import Plan
 
 _FLOAT32, _FLOAT64 = np.dtype(np.float32), np.dtype(np.float64)
 
@@ -87,7 +87,7 @@ def moments(plan: Plan, scaling: Scaling | None, x: np.ndarray) -> tuple[np.ndar
 
 
 def precise_values(plan: Plan, mapping: np.ndarray, x: np.ndarray, coef: np.ndarray) -> np.ndarray:
-    """`evaluate` in twice the precision of float64. See `polycore.kernels.precise`."""
+    """`evaluate` in twice the precision of float64. See `polycore.kernels.cpu.precise`."""
     out = np.empty((len(x), len(coef)))
     _run_precise(plan, mapping, x, coef, x[:0], x[:0], out)
     return out

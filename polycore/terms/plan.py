@@ -21,8 +21,8 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.typing import DTypeLike
 
-from polycore import domains, families
-from polycore.options import MAX_TERMS, Options
+from polycore.terms import domains, families
+from polycore.terms.options import MAX_TERMS, Options
 
 ONE = 0
 _MAX_SLOTS = 4 * MAX_TERMS
@@ -84,12 +84,12 @@ class Plan:
         return np.column_stack([slot(1), slot(degree - 1), slot(degree - 2), degree])
 
     def recurrence(self, dtype: DTypeLike) -> np.ndarray:
-        """Rows of (growth, decay) by degree; see `polycore.families`."""
+        """Rows of (growth, decay) by degree; see `polycore.terms.families`."""
         highest = int(self.factors[:, 1].max(initial=1))
         return families.recurrence(self.options.family, highest, dtype)
 
     def mapping(self, dtype: DTypeLike) -> np.ndarray:
-        """`polycore.domains.mapping` over `inputs`. No domain gives no columns."""
+        """`polycore.terms.domains.mapping` over `inputs`. No domain gives no columns."""
         if self.options.domain is None:
             return np.empty((3, 0), dtype)
         low, high = np.array(self.options.domain)[:, self.inputs]

@@ -2,8 +2,8 @@
 
 from typing import NamedTuple
 
-from polycore.kernels.threads import PARALLEL_WORK
-from polycore.plan import Plan
+from polycore.kernels.cpu.threads import PARALLEL_WORK
+from polycore.terms.plan import Plan
 
 # Bytes in a value. Short ones keep many slots in the cache; long ones spread a tile's fixed cost.
 _SHORT, _USUAL, _LONG = 128, 256, 512

@@ -6,11 +6,11 @@ polynomials, then their low parts. Values come back the same way, as (n, 2k).
 
 from typing import Any
 
-from polycore.kernels.lanes import fused
-from polycore.kernels.pointers import advance, smaller, spread
-from polycore.kernels.program import Tables
-from polycore.kernels.sweeps import clear, compiled, read_inputs, silence_padding
-from polycore.kernels.transfer import read, write
+from polycore.kernels.cpu.program import Tables
+from polycore.kernels.cpu.simd.lanes import fused
+from polycore.kernels.cpu.simd.pointers import advance, smaller, spread
+from polycore.kernels.cpu.simd.transfer import read, write
+from polycore.kernels.cpu.sweeps import clear, compiled, read_inputs, silence_padding
 
 TILE_ROWS = 16
 Pair = tuple[Any, Any]

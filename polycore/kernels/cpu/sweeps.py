@@ -10,8 +10,9 @@ from typing import Any
 from numba import njit
 from numba.extending import register_jitable
 
-from polycore.kernels.lanes import lane_sum, larger_size, plus, times, weigh
-from polycore.kernels.pointers import (
+from polycore.kernels.cpu.program import Tables
+from polycore.kernels.cpu.simd.lanes import lane_sum, larger_size, plus, times, weigh
+from polycore.kernels.cpu.simd.pointers import (
     advance,
     keep_rolled,
     numbers,
@@ -21,8 +22,7 @@ from polycore.kernels.pointers import (
     spread,
     width,
 )
-from polycore.kernels.program import Tables
-from polycore.kernels.transfer import JIT_OPTIONS, read, write
+from polycore.kernels.cpu.simd.transfer import JIT_OPTIONS, read, write
 
 compiled = register_jitable(**JIT_OPTIONS)
 # LLVM optimizes a function again in every caller above it, so the outer ones are pasted in instead.

@@ -12,8 +12,8 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from polycore.kernels import storage
-from polycore.kernels.lanes import shuffle
+from polycore.kernels.cpu.simd import storage
+from polycore.kernels.cpu.simd.lanes import shuffle
 
 
 def side_of(stored: Any) -> int:

@@ -4,9 +4,9 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from polycore.checks import check_unmasked, not_real
-from polycore.kernels import cpu
-from polycore.plan import Plan
+from polycore.arrays.checks import check_unmasked, not_real
+from polycore.kernels.cpu import launch as cpu
+from polycore.terms.plan import Plan
 
 Array = Any  # NumPy's, CuPy's or a framework's
 
@@ -23,7 +23,7 @@ class Space(Protocol):
     def empty(self, shape: tuple[int, ...], like: Array) -> Array: ...
 
     def launch(self, kernel: str, plan: Plan, scaling: Any, *operands: Array) -> Any:
-        """Calls a function of `polycore.kernels.cpu`, or its CUDA twin, on checked operands."""
+        """Calls a function of `polycore.kernels.cpu.launch`, or its CUDA twin."""
 
 
 class HostSpace:
@@ -90,7 +90,7 @@ def is_on_gpu(value: Any) -> bool:
 def space_of(x: Any) -> HostSpace:
     if not is_on_gpu(x):
         return HOST
-    from polycore.cupy_space import CupySpace
+    from polycore.arrays.cupy_space import CupySpace
 
     return CupySpace()
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from polycore.families import FAMILIES
+from polycore.terms.families import FAMILIES
 
 MAX_TERMS = 2**26
 MAX_DEGREE = 1000

@@ -18,7 +18,7 @@ import numba
 from numba import types
 from numba.core.types.function_type import CompileResultWAP
 
-from polycore.kernels import threads
+from polycore.kernels.cpu import threads
 
 
 class Kernel:
@@ -65,7 +65,7 @@ def _parallel_loop(signature: Any) -> Any:
 @cache
 def _sources_digest() -> int:
     """Numba's cache only notices edits to the entry point's own file, so names carry this."""
-    sources = sorted(Path(__file__).parent.glob("*.py"))
+    sources = sorted(Path(__file__).parent.rglob("*.py"))
     return zlib.crc32(b"".join(source.read_bytes() for source in sources))
 
 

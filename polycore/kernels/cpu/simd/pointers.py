@@ -9,7 +9,7 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from polycore.kernels.lanes import Lanes, convert, element_of, width_of
+from polycore.kernels.cpu.simd.lanes import Lanes, convert, element_of, width_of
 
 ALIGNMENT = 512  # bytes; at least the size of the widest value
 _PANEL_BYTES = 8192  # leaves most of the first-level cache to the slots

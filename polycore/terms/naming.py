@@ -4,7 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
 
-from polycore.families import FAMILIES
+from polycore.terms.families import FAMILIES
 
 Factors = Sequence[tuple[int, int]]  # (input, exponent) pairs
 

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from polycore.plan import Plan
-from polycore.spaces import Array
+from polycore.arrays.spaces import Array
+from polycore.terms.plan import Plan
 
 
 class GpuScaling(NamedTuple):

@@ -12,9 +12,16 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic, overload
 
-from polycore.kernels.blocks import block_move, number_move, side_of
-from polycore.kernels.lanes import Lanes
-from polycore.kernels.pointers import advance, keep_rolled, numbers, pointer_to, smaller, spread
+from polycore.kernels.cpu.simd.blocks import block_move, number_move, side_of
+from polycore.kernels.cpu.simd.lanes import Lanes
+from polycore.kernels.cpu.simd.pointers import (
+    advance,
+    keep_rolled,
+    numbers,
+    pointer_to,
+    smaller,
+    spread,
+)
 
 # Inner functions own no memory, and reference counting would cost more than a small tile.
 JIT_OPTIONS = {"_nrt": False, "error_model": "numpy", "no_cfunc_wrapper": True}

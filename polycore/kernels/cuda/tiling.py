@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from polycore.kernels.cuda import program
 from polycore.kernels.cuda.tiles import Sizes
-from polycore.plan import Plan
+from polycore.terms.plan import Plan
 
 _TILE_BYTES = 56 * 1024
 _SECTOR = 32  # bytes

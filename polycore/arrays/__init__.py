@@ -1,0 +1,1 @@
+"""Arrays as users bring them, and as the kernels take them."""

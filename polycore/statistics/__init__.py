@@ -1,0 +1,1 @@
+"""The means and deviations that standardize the terms."""
