@@ -18,6 +18,7 @@ nav:
   - torch.md
   - keras.md
   - sklearn.md
+  - regressor.md
   - dask.md
   - terms.md
   - moving.md
