@@ -41,6 +41,7 @@ class PolynomialExpansion(keras.layers.Layer):
         include_bias: start with a column of ones.
         interaction_only: no input appears twice in a term.
         max_interaction: at most this many distinct inputs in a term.
+        q_norm: in (0, 1]. It keeps the terms with `sum(exponent**q) <= degree**q`.
         terms: in place of `degree`, the terms wanted, each a tuple of columns.
         family: "power", "legendre", "chebyshev" or "hermite".
         domain: `(low, high)`, mapped to [-1, 1] first.
@@ -62,6 +63,7 @@ class PolynomialExpansion(keras.layers.Layer):
         include_bias: bool = False,
         interaction_only: bool = False,
         max_interaction: int | None = None,
+        q_norm: float | None = None,
         terms: Any = None,
         family: str = "power",
         domain: Any = None,
@@ -72,6 +74,7 @@ class PolynomialExpansion(keras.layers.Layer):
         self.degree, self.terms, self.domain = map(_plain, (degree, terms, domain))
         self.include_bias, self.interaction_only = _plain(include_bias), _plain(interaction_only)
         self.max_interaction, self.family, self.lowered = _plain(max_interaction), family, lowered
+        self.q_norm = _plain(q_norm)
         self.supports_masking = True
         self._needs_float64 = False
 
@@ -81,6 +84,7 @@ class PolynomialExpansion(keras.layers.Layer):
             "include_bias",
             "interaction_only",
             "max_interaction",
+            "q_norm",
             "terms",
             "family",
             "domain",
@@ -92,7 +96,8 @@ class PolynomialExpansion(keras.layers.Layer):
             raise ValueError(
                 f"x has shape {tuple(shape)}, expected a known number of features last"
             )
-        options = self._options() | {"degree": degree_unless_terms(self.degree, self.terms)}
+        options = self._options()
+        options["degree"] = degree_unless_terms(self.degree, self.terms)
         return Basis(shape[-1], **options)
 
     def build(self, input_shape: Any) -> None:

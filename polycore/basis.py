@@ -127,6 +127,7 @@ class Basis(Expansion):
         include_bias: start with a column of ones.
         interaction_only: no input appears twice in a term.
         max_interaction: at most this many distinct inputs in a term; 1 gives pure powers.
+        q_norm: in (0, 1]. It keeps the terms with `sum(exponent**q) <= degree**q`.
         terms: in place of `degree`, the terms wanted, in order, each a tuple of columns.
         family: "power", "legendre", "chebyshev" or "hermite" (the probabilists').
         domain: `(low, high)`, numbers or one per input, mapped to [-1, 1] first.
@@ -146,6 +147,7 @@ class Basis(Expansion):
         include_bias: bool = False,
         interaction_only: bool = False,
         max_interaction: int | None = None,
+        q_norm: float | None = None,
         terms: Iterable[Iterable[int]] | None = None,
         family: str = "power",
         domain: Any = None,
@@ -159,6 +161,7 @@ class Basis(Expansion):
             terms,
             family,
             domain,
+            q_norm,
         )
 
     @cached_property
@@ -173,7 +176,7 @@ class Basis(Expansion):
 
     @property
     def n_terms(self) -> int:
-        """The number of terms, P: exact and instant, even when far too large to build."""
+        """The number of terms, P: exact and instant up to 4,000 digits, and refused beyond."""
         return self.options.n_terms
 
     @property

@@ -20,6 +20,7 @@ def list_terms(
     include_bias=False,
     interaction_only=False,
     max_interaction=None,
+    q_norm=None,
     terms=None,
     **_,
 ):
@@ -34,8 +35,13 @@ def list_terms(
             for size in range(max(lowest, 1), highest + 1)
             for term in choose(range(d), size)
             if len(set(term)) <= (max_interaction or d)
+            and (q_norm is None or _norm(term, q_norm) <= highest + 1e-9)
         ]
     return [()] * include_bias + [tuple(term) for term in terms]
+
+
+def _norm(term, q):
+    return sum(exponent**q for exponent in Counter(term).values()) ** (1 / q)
 
 
 def derivative(x, by, family="power", domain=None, **options):

@@ -21,6 +21,7 @@ def bases(draw, most_inputs=6, highest=5):
         "degree": draw(st.just(degree) | st.tuples(st.integers(0, degree), st.just(degree))),
         "interaction_only": draw(st.integers(0, 3)) == 0,
         "max_interaction": draw(st.none() | st.integers(1, 4)),
+        "q_norm": draw(st.sampled_from([None, None, None, 0.4, 0.5, 0.7, 0.9, 1])),
     }
 
 

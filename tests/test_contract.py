@@ -47,6 +47,7 @@ def test_derivatives(interface, case, n, dtype):
         (np.bool_([1, 0]), {"degree": 2}, [1, 0, 1, 0, 0]),
         (np.float64([2, 3, 5]), {"terms": [(0,), (0, 2), (1, 1, 2)]}, [2, 10, 45]),
         (np.float64([2, 3]), {"degree": 3, "max_interaction": 1}, [2, 3, 4, 9, 8, 27]),
+        (np.float64([2, 3]), {"degree": 4, "q_norm": 0.5}, [2, 3, 4, 6, 9, 8, 27, 16, 81]),
         (np.float64([2, 3]), {"degree": 0, "include_bias": True}, [1]),
         (np.float64([1]), {"degree": 25, "family": "legendre", "domain": (0, 1)}, [1] * 25),
     ],

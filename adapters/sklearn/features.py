@@ -29,6 +29,7 @@ class PolynomialFeatures(TransformerMixin, BaseEstimator):
         include_bias: start with a column of ones.
         order: the memory order of a dense result, "C" or "F".
         max_interaction: at most this many distinct inputs in a term.
+        q_norm: in (0, 1]. It keeps the terms with `sum(exponent**q) <= degree**q`.
         terms: in place of `degree`, the terms wanted, each a tuple of column numbers or names.
         family: "power", "legendre", "chebyshev" or "hermite".
         domain: `(low, high)`, mapped to [-1, 1] first. If None, an orthogonal family learns it in
@@ -43,6 +44,8 @@ class PolynomialFeatures(TransformerMixin, BaseEstimator):
     array([[1., 2., 3., 4., 6., 9.]])
     """
 
+    q_norm: float | None = None  # for pickles that lack it
+
     def __init__(
         self,
         degree: Any = 2,
@@ -51,6 +54,7 @@ class PolynomialFeatures(TransformerMixin, BaseEstimator):
         include_bias: bool = True,
         order: str = "C",
         max_interaction: int | None = None,
+        q_norm: float | None = None,
         terms: Any = None,
         family: str = "power",
         domain: Any = None,
@@ -60,6 +64,7 @@ class PolynomialFeatures(TransformerMixin, BaseEstimator):
         self.include_bias = include_bias
         self.order = order
         self.max_interaction = max_interaction
+        self.q_norm = q_norm
         self.terms = terms
         self.family = family
         self.domain = domain

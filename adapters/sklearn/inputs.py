@@ -105,6 +105,7 @@ def basis_of(estimator: Any, **options: Any) -> Basis:
             degree_unless_terms(estimator.degree, terms),
             interaction_only=estimator.interaction_only,
             max_interaction=estimator.max_interaction,
+            q_norm=estimator.q_norm,
             terms=_by_position(estimator, terms) if is_sequence(terms) else terms,
             **options,
         )

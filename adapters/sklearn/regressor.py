@@ -37,6 +37,7 @@ class PolynomialRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
         fit_intercept: include a constant term.
         interaction_only: no input appears twice in a term.
         max_interaction: at most this many distinct inputs in a term.
+        q_norm: in (0, 1]. It keeps the terms with `sum(exponent**q) <= degree**q`.
         terms: in place of `degree`, the terms wanted, each a tuple of column numbers or names.
         verbose: show a progress bar for each pass over the rows.
 
@@ -51,6 +52,7 @@ class PolynomialRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
     'y = 4040100 - 4020 x0 + x0^2'
     """
 
+    q_norm: float | None = None  # for pickles that lack it
     _model: Model
     _is_single: bool  # y was a vector
 
@@ -62,6 +64,7 @@ class PolynomialRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
         fit_intercept: bool = True,
         interaction_only: bool = False,
         max_interaction: int | None = None,
+        q_norm: float | None = None,
         terms: Any = None,
         verbose: bool = False,
     ) -> None:
@@ -70,6 +73,7 @@ class PolynomialRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
         self.fit_intercept = fit_intercept
         self.interaction_only = interaction_only
         self.max_interaction = max_interaction
+        self.q_norm = q_norm
         self.terms = terms
         self.verbose = verbose
 

@@ -10,6 +10,7 @@ Factors = Sequence[tuple[int, int]]  # (input, exponent) pairs
 
 
 def input_names(names: Iterable[object] | None, n_features: int) -> list[str]:
+    """The inputs' distinct names as text, or x0, x1, ... if none are given."""
     if names is None:
         return [f"x{column}" for column in range(n_features)]
     if isinstance(names, str):

@@ -16,31 +16,29 @@ from collections import Counter
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
-from numpy.typing import DTypeLike
+from numpy.typing import ArrayLike, DTypeLike
 
 from polycore.terms import domains, families
+from polycore.terms.blocks import Block
 from polycore.terms.options import MAX_TERMS, Options
 
 ONE = 0
 _MAX_SLOTS = 4 * MAX_TERMS
 
 _Derived = TypeVar("_Derived")
-_Block = tuple[int, int]  # all terms of one degree with at most so many distinct inputs
 _Factors = tuple[tuple[int, int], ...]  # a term as (input, exponent) pairs
 
 
 @dataclass(frozen=True, eq=False)
 class Plan:
-    """Tables are int64. A run fills `length` consecutive slots or output columns."""
+    """A basis as int64 tables. A run fills `length` consecutive slots or output columns."""
 
     options: Options
     factors: np.ndarray  # (input, exponent) of slots 1, 2, ..., by exponent and then input
-    stages: tuple[
-        np.ndarray, ...
-    ]  # helper runs (left, right, length); each needs only earlier ones
+    stages: tuple[np.ndarray, ...]  # helper runs; each stage needs only earlier ones
     outputs: np.ndarray  # runs (left, right, length)
     _derived: dict[Hashable, Any] = field(default_factory=dict, repr=False)
 
@@ -142,8 +140,8 @@ def unroll(runs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return np.repeat(left, length), first + np.arange(len(first))
 
 
-def join_runs(runs: np.ndarray, strides: Any) -> np.ndarray:
-    """Join neighbouring runs. The last column is the length; the others advance by `strides`."""
+def join_runs(runs: np.ndarray, strides: ArrayLike) -> np.ndarray:
+    """Joins neighbouring runs. The last column is the length; the others advance by `strides`."""
     runs = runs[runs[:, -1] > 0]
     is_first = np.ones(len(runs), bool)
     ends = runs[:, :-1] + runs[:, -1:] * np.asarray(strides)
@@ -153,8 +151,17 @@ def join_runs(runs: np.ndarray, strides: Any) -> np.ndarray:
     return joined
 
 
+class _Tables(NamedTuple):
+    """A plan's tables, before neighbouring runs are joined."""
+
+    factors: np.ndarray
+    stages: list[list[np.ndarray]]
+    outputs: list[np.ndarray]
+
+
 @lru_cache(maxsize=128)
 def make_plan(options: Options) -> Plan:
+    """The plan of a basis. Its size and cost follow the terms that are kept."""
     options.check_limits()
     factors, stages, outputs = _graded(options) if options.terms is None else _chosen(options)
     bias = np.array([[ONE, ONE, options.include_bias]])
@@ -166,44 +173,42 @@ def make_plan(options: Options) -> Plan:
     )
 
 
-def _graded(options: Options) -> tuple[np.ndarray, list[list[np.ndarray]], list[np.ndarray]]:
-    """All terms in a range of degrees, block by block.
+def _graded(options: Options) -> _Tables:
+    """The terms in a range of degrees, block by block.
 
     Within a block the terms without inputs 0..j form a suffix. So for each input j and exponent e,
     one run multiplies that factor by a suffix of a smaller block.
     """
-    assert options.degree is not None
-    d, most = options.n_features, options.most_inputs
-    highest = most if options.interaction_only else options.highest
-    wanted = [(k, min(k, most)) for k in range(max(options.degree[0], 1), highest + 1)]
-    top_exponent = min(highest, 1) if options.interaction_only else highest
-
-    def rests(block: _Block) -> dict[int, _Block]:
-        degree, inputs = block
-        exponents = [1] if options.interaction_only else range(degree, 0, -1)
-        return {e: (degree - e, min(inputs - 1, degree - e)) for e in exponents}
+    d, wanted = options.n_features, options.blocks()
+    top_exponent = min(options.highest, 1) if options.interaction_only else options.highest
 
     # A helper block is only reached behind earlier factors, so it leaves out the first inputs.
-    first_input: dict[_Block, int] = {}
+    first_input: dict[Block, int] = {}
     reached, depth = set(wanted), 0
-    while reached := {r for b in reached if b[1] > 2 for r in rests(b).values() if r[1] > 1}:
+    while reached := {
+        rest
+        for block in reached
+        if block.most_inputs > 2
+        for rest in block.rests(options.interaction_only).values()
+        if rest.most_inputs > 1
+    }:
         depth += 1
         reached -= first_input.keys()
         first_input.update(dict.fromkeys(reached, depth))
 
     # suffixes[block][j] is the slot of the block's first term without inputs below j.
     columns = np.arange(d + 1)
-    suffixes = {(e, 1): 1 + (e - 1) * d + columns for e in range(1, top_exponent + 1)}
+    suffixes = {Block(e, 1): 1 + (e - 1) * d + columns for e in range(1, top_exponent + 1)}
 
-    def runs_of(block: _Block, first: int) -> np.ndarray:
-        """Shaped (first input, exponent, 3)."""
-        if block[1] == 1:
+    def runs_of(block: Block, first: int) -> np.ndarray:
+        """The block's runs from the input `first` on, shaped (first input, exponent, 3)."""
+        if block.most_inputs == 1:
             return np.array([[[ONE, suffixes[block][0], d]]])
-        parts = rests(block)
+        parts = block.rests(options.interaction_only)
         runs = np.empty((d - first, len(parts), 3), np.int64)
         for run, (exponent, rest) in zip(runs.swapaxes(0, 1), parts.items(), strict=True):
-            factor = suffixes[exponent, 1][first:-1]
-            if rest[0] == 0:
+            factor = suffixes[Block(exponent, 1)][first:-1]
+            if rest.degree == 0:
                 run[:, 0], run[:, 1], run[:, 2] = ONE, factor, 1
             else:
                 right = suffixes[rest][first + 1 :]
@@ -212,7 +217,9 @@ def _graded(options: Options) -> tuple[np.ndarray, list[list[np.ndarray]], list[
 
     n_slots = 1 + d * top_exponent
     stages: dict[int, list[np.ndarray]] = {}
-    for block in sorted(first_input, key=lambda block: block[::-1]):
+    for block in sorted(
+        first_input, key=lambda b: (b.most_inputs, b.degree, sorted(b.patterns or ()))
+    ):
         runs = runs_of(block, first_input[block])
         sizes = np.zeros(d + 1, np.int64)
         sizes[first_input[block] + 1 :] = runs[..., 2].sum(axis=1)
@@ -223,14 +230,14 @@ def _graded(options: Options) -> tuple[np.ndarray, list[list[np.ndarray]], list[
                 f"degree {options.degree} over {d:,} inputs needs more than {_MAX_SLOTS:,} "
                 "intermediate products for each row. Ask for fewer terms."
             )
-        stages.setdefault(block[1], []).append(runs.reshape(-1, 3))
+        stages.setdefault(block.most_inputs, []).append(runs.reshape(-1, 3))
 
     exponent, column = np.divmod(np.arange(d * top_exponent), d)
     outputs = [runs_of(block, 0).reshape(-1, 3) for block in wanted]
-    return np.column_stack([column, exponent + 1]), list(stages.values()), outputs
+    return _Tables(np.column_stack([column, exponent + 1]), list(stages.values()), outputs)
 
 
-def _chosen(options: Options) -> tuple[np.ndarray, list[list[np.ndarray]], list[np.ndarray]]:
+def _chosen(options: Options) -> _Tables:
     """Listed terms: only their own factors, and one helper for each distinct ending."""
     terms: list[_Factors] = [tuple(Counter(term).items()) for term in options.terms or ()]
     top = dict(sorted(factor for term in terms for factor in term))
@@ -251,4 +258,4 @@ def _chosen(options: Options) -> tuple[np.ndarray, list[list[np.ndarray]], list[
     for helper in helpers:
         stages.setdefault(len(helper), []).append(helper)
     table = np.array(factors, np.int64).reshape(-1, 2)
-    return table, [runs_of(stage) for stage in stages.values()], runs_of(terms)
+    return _Tables(table, [runs_of(stage) for stage in stages.values()], runs_of(terms))

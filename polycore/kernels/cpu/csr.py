@@ -2,6 +2,7 @@
 
 import dataclasses
 from functools import cache, lru_cache
+from itertools import islice
 from typing import Any, NamedTuple
 
 import numba
@@ -10,6 +11,7 @@ import numpy as np
 from polycore.kernels.cpu import csr_kernels as kernels
 from polycore.kernels.cpu import threads
 from polycore.kernels.cpu.compiled import Kernel
+from polycore.terms.blocks import Block
 from polycore.terms.options import Options
 
 _COST = 4  # of a sparse value, in dense ones
@@ -58,7 +60,9 @@ def expand(options: Options, x: Csr) -> Csr:
             "too; impute it, or pass X.toarray()"
         )
     given = x.starts.astype(np.int64), x.columns.astype(np.int64), np.ascontiguousarray(x.values)
-    if options.terms is None:
+    if options.terms is None and options.has_patterns:
+        kernel, tables, counts = kernels.blocks, _block_tables(options), _graded_counts(options, x)
+    elif options.terms is None:
         kernel, tables, counts = kernels.graded, _graded_tables(options), _graded_counts(options, x)
     else:
         kernel, tables, counts = kernels.listed, _listed_tables(options), np.zeros_like(given[0])
@@ -96,6 +100,8 @@ def _count_terms(options: Options, inputs: int) -> int:
 
 @lru_cache(maxsize=32)
 def _graded_tables(options: Options) -> tuple[np.ndarray, ...]:
+    if options.q_norm:  # without patterns, it only limits the inputs of a term
+        options = dataclasses.replace(options, q_norm=None, max_interaction=options.most_inputs)
     assert options.degree is not None
     lowest = max(options.degree[0], 1)
     highest = options.most_inputs if options.interaction_only else options.highest
@@ -105,6 +111,25 @@ def _graded_tables(options: Options) -> tuple[np.ndarray, ...]:
     most = options.max_interaction or highest
     flags = options.include_bias, options.interaction_only
     return ends, np.array([options.n_features, lowest, min(most, highest), *flags], np.int64)
+
+
+@lru_cache(maxsize=32)
+def _block_tables(options: Options) -> tuple[np.ndarray, ...]:
+    wanted = options.blocks()
+    found = [Block(0, 0), *wanted]
+    numbers = {block: number for number, block in enumerate(found)}
+    first_rests, rests = [0, 0], []
+    for block in islice(found, 1, None):  # which grows as it is read
+        for exponent, rest in block.rests().items():
+            if rest not in numbers:
+                numbers[rest] = len(found)
+                found.append(rest)
+            rests.append((exponent, numbers[rest]))
+        first_rests.append(len(rests))
+    sizes = range(options.most_inputs + 1)
+    orderings = [[counts[size] for size in sizes] for counts in map(Block.orderings, found)]
+    settings = [options.n_features, len(wanted), options.include_bias]
+    return tuple(np.array(table, np.int64) for table in (first_rests, rests, orderings, settings))
 
 
 @lru_cache(maxsize=32)

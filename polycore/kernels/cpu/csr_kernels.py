@@ -105,6 +105,69 @@ def graded(operands: Any, worker: int, workers: int) -> None:
                 chosen[place] = entry + is_distinct
 
 
+@compiled
+def _block_size(orderings: np.ndarray, block: int, inputs: int) -> int:
+    """The terms of a block over so many inputs."""
+    total = 0
+    for size in range(orderings.shape[1]):
+        if orderings[block, size]:
+            total += orderings[block, size] * _choose(inputs, size)
+    return total
+
+
+def blocks(operands: Any, worker: int, workers: int) -> None:
+    """Walks the blocks of a q-norm, a factor at a time; see `polycore.terms.blocks`.
+
+    Block 0 ends a term, and the next ones are the degrees. `rests` has rows (exponent, block),
+    those of block b from `first_rests[b]` on. Columns are counted back from the end of a block.
+    """
+    starts, columns, values, out_starts, out_columns, out_values = operands[:6]
+    first_rests, rests, orderings, settings = operands[6:]
+    d, n_degrees, has_bias, depth = settings[0], settings[1], settings[2], orderings.shape[1]
+    # For each factor: its block and that block's end, its non-zero, its row of `rests`, the first
+    # column of the terms that go on that way, and the product of the factors before it.
+    block, end, chosen = (
+        np.empty(depth, np.int64),
+        np.empty(depth, np.int64),
+        np.empty(depth, np.int64),
+    )
+    step, column = np.empty(depth, np.int64), np.empty(depth, np.int64)
+    product = np.ones(depth, values.dtype)
+    first_row, last_row = _rows_of(out_starts, worker, workers)
+    for row in range(first_row, last_row):
+        first, stop, at = starts[row], starts[row + 1], np.int64(out_starts[row])
+        if has_bias:
+            out_columns[at], out_values[at] = 0, 1
+            at += 1
+        end[0] = has_bias
+        for top in range(1, n_degrees + 1):
+            place, block[0], chosen[0], step[0] = 0, top, first, first_rests[top]
+            end[0] += _block_size(orderings, top, d)
+            while place >= 0:
+                own, entry = block[place], chosen[place]
+                if entry == stop:
+                    place -= 1
+                    continue
+                later = d - 1 - columns[entry]
+                if step[place] == first_rests[own]:
+                    column[place] = end[place] - _block_size(orderings, own, later + 1)
+                exponent, rest = rests[step[place], 0], rests[step[place], 1]
+                value = product[place]
+                for _ in range(exponent):
+                    value *= values[entry]
+                column[place] += _block_size(orderings, rest, later)
+                step[place] += 1
+                if step[place] == first_rests[own + 1]:
+                    chosen[place], step[place] = entry + 1, first_rests[own]
+                if rest == 0:
+                    out_columns[at], out_values[at] = column[place] - 1, value
+                    at += 1
+                else:
+                    place += 1
+                    block[place], end[place], product[place] = rest, column[place - 1], value
+                    chosen[place], step[place] = entry + 1, first_rests[rest]
+
+
 def listed(operands: Any, worker: int, workers: int) -> None:
     """Listed terms, found through their first input. With no output yet, it counts each row's.
 
