@@ -20,8 +20,8 @@ with requires("dask"):
     import dask.array as da
     from dask.utils import parse_bytes
 
-    from polycore.adapters.sklearn import PolynomialRegressor, inputs
-    from polycore.adapters.sklearn.regressor import training_data
+    from polycore.adapters.sklearn import inputs
+    from polycore.adapters.sklearn.streaming import StreamingRegressor, training_data
 
 __all__ = ["expand", "fit", "standardizer"]
 
@@ -117,17 +117,18 @@ def _merge_standardizers(basis: Basis, parts: Any) -> Standardizer:
 
 
 def fit(
-    regressor: PolynomialRegressor, X: Any, y: Any, sample_weight: Any = None
-) -> PolynomialRegressor:
+    regressor: StreamingRegressor, X: Any, y: Any, sample_weight: Any = None
+) -> StreamingRegressor:
     """Fits `regressor` to X, (n, d), and y, (n,) or (n, k), and returns it.
 
     The data are read three times or more, so persist them if they are costly to make.
 
+    >>> from polycore.adapters.sklearn import PolynomialRegressor
     >>> X = dask.array.arange(100.0, chunks=30)[:, None]
     >>> fit(PolynomialRegressor(2), X, X[:, 0] ** 2 + 1).equation()
     'y = 1 + x0^2'
     """
-    if not isinstance(regressor, PolynomialRegressor):
+    if not isinstance(regressor, StreamingRegressor):
         raise TypeError(
             f"regressor is a {type(regressor).__name__}, expected a PolynomialRegressor"
         )
@@ -150,7 +151,7 @@ def fit(
             regressor,
             getattr(X, "_meta", X) if hasattr(X, "columns") else np.empty((1, x.shape[1])),
         )
-        return regressor._solve(run, is_single)
+        return regressor.fit_passes(run, is_single)
 
 
 def _measure(step: Pass, x: np.ndarray, y: np.ndarray, w: np.ndarray | None = None) -> Any:

@@ -2,20 +2,17 @@
 
 import numbers
 import warnings
-from collections.abc import Callable
-from functools import partial
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
-from sklearn.base import BaseEstimator, MultiOutputMixin, RegressorMixin
 from sklearn.utils.validation import check_is_fitted
-from tqdm.auto import tqdm
 
 from polycore.adapters.sklearn import inputs
 from polycore.adapters.sklearn.features import term_names
+from polycore.adapters.sklearn.streaming import StreamingRegressor
 from polycore.fitting import solver
 from polycore.fitting.model import Model
-from polycore.fitting.passes import Pass, Rows
+from polycore.fitting.passes import Runner
 from polycore.terms.options import whole_number
 
 
@@ -23,7 +20,7 @@ class CoefficientWarning(UserWarning):
     """Raw coefficients cannot reproduce the model's predictions in float64."""
 
 
-class PolynomialRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
+class PolynomialRegressor(StreamingRegressor):
     """The least-squares polynomial, in any units and at any degree: (n, d) -> (n,) or (n, k).
 
     It streams the rows, so memory does not grow with them, and needs no scaling of the inputs.
@@ -77,20 +74,7 @@ class PolynomialRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
         self.terms = terms
         self.verbose = verbose
 
-    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> "PolynomialRegressor":
-        """X is (n, d); y is (n,) or (n, k); `sample_weight` is (n,) or one number."""
-        with inputs.unchanged_on_failure(self):
-            X = inputs.training_rows(self, X)
-            rows, is_single = training_data(X, y, sample_weight)
-            return self._solve(partial(self._run, rows), is_single)
-
-    def _run(self, rows: Rows, step: Pass) -> Any:
-        if not self.verbose:
-            return step.run(rows)
-        with tqdm(total=len(rows.x), desc=step.name, unit="row", unit_scale=True) as bar:
-            return step.run(rows, bar.update)
-
-    def _solve(self, run: Callable[[Pass], Any], is_single: bool) -> "PolynomialRegressor":
+    def fit_passes(self, run: Runner, is_single: bool) -> Self:
         if not (isinstance(self.alpha, numbers.Real) and 0 <= float(self.alpha) < np.inf):
             raise ValueError(f"alpha must be a finite number, at least 0, got {self.alpha!r}")
         if not isinstance(self.fit_intercept, bool | np.bool_):
@@ -103,18 +87,15 @@ class PolynomialRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
 
     def predict(self, X: Any) -> np.ndarray:
         """(n, d) -> (n,) or (n, k), in float64."""
-        X = inputs.rows(self, X)
-        return self._per_target(self._model.predict(X))
+        return self._per_target(self._map_rows(X, lambda x: self._model.predict(x)))
 
     def gradient(self, X: Any) -> np.ndarray:
         """The model's first derivatives: (n, d) -> (n, d), or (n, k, d) for several targets."""
-        X = inputs.rows(self, X)
-        return self._per_target(self._model.derivatives(X, 1))
+        return self._per_target(self._map_rows(X, lambda x: self._model.derivatives(x, 1)))
 
     def hessian(self, X: Any) -> np.ndarray:
         """The model's second derivatives: (n, d) -> (n, d, d), or (n, k, d, d)."""
-        X = inputs.rows(self, X)
-        return self._per_target(self._model.derivatives(X, 2))
+        return self._per_target(self._map_rows(X, lambda x: self._model.derivatives(x, 2)))
 
     def _per_target(self, values: np.ndarray) -> np.ndarray:
         return values[:, 0] if self._is_single else values
@@ -161,21 +142,3 @@ class PolynomialRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
         sides = self._model.equations(getattr(self, "feature_names_in_", None), digits)
         targets = ["y"] if self._is_single else [f"y{target}" for target in range(len(sides))]
         return "\n".join(f"{target} = {side}" for target, side in zip(targets, sides, strict=True))
-
-
-def training_data(X: np.ndarray, y: Any, sample_weight: Any) -> tuple[Rows, bool]:
-    """Checked rows, and whether y is a single vector."""
-    if y is None:
-        raise ValueError("PolynomialRegressor requires y to be passed, but the target y is None")
-    y = inputs.numbers("y", y, ensure_2d=False, ensure_min_samples=0)
-    if y.ndim == 0 or len(y) != len(X):
-        raise ValueError(f"y has shape {y.shape}, expected {len(X)} rows like X")
-    w = None
-    if isinstance(sample_weight, numbers.Real):
-        w = np.broadcast_to(float(sample_weight), (len(X), 1))
-    elif sample_weight is not None:
-        w = inputs.numbers("sample_weight", sample_weight, ensure_2d=False, ensure_min_samples=0)
-        if w.shape != (len(X),):
-            raise ValueError(f"sample_weight has shape {w.shape}, expected ({len(X)},)")
-        w = w[:, None]
-    return Rows(X, y[:, None] if y.ndim == 1 else y, w), y.ndim == 1
