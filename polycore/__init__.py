@@ -2,6 +2,7 @@
 
 from polycore.basis import Basis, expand
 from polycore.kernels.cpu.threads import thread_limit
+from polycore.ranges import domain_of
 from polycore.standardizer import Standardizer
 
-__all__ = ["Basis", "Standardizer", "expand", "thread_limit"]
+__all__ = ["Basis", "Standardizer", "domain_of", "expand", "thread_limit"]

@@ -14,7 +14,7 @@ from polycore.adapters.sklearn import inputs
 from polycore.arrays.spaces import HOST
 from polycore.basis import Basis
 from polycore.kernels.cpu import csr as sparse
-from polycore.terms import domains
+from polycore.ranges import domain_of
 from polycore.terms.options import MAX_TERMS
 
 
@@ -82,7 +82,7 @@ class PolynomialFeatures(TransformerMixin, BaseEstimator):
             if scipy.sparse.issparse(X):
                 sparse.check_stays_sparse(basis.options)
             elif self.family != "power" and self.domain is None:
-                basis = Basis(**basis.arguments(), domain=domains.learn(X, self.family))
+                basis = Basis(**basis.arguments(), domain=domain_of(X, self.family))
             self.basis_, self.n_output_features_ = basis, basis.n_terms
         return self
 

@@ -29,6 +29,11 @@ FAMILIES = {
 }
 
 
+def check_family(family: object) -> None:
+    if not isinstance(family, str) or family not in FAMILIES:
+        raise ValueError(f"family must be one of {', '.join(map(repr, FAMILIES))}, got {family!r}")
+
+
 def recurrence(family: str, highest: int, dtype: DTypeLike) -> np.ndarray:
     """Rows of (growth, decay), indexed by degree; rows 0 and 1 are unused."""
     table = np.zeros((highest + 1, 2), dtype)

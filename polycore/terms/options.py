@@ -11,7 +11,7 @@ import numpy as np
 
 from polycore.terms import counting
 from polycore.terms.blocks import Block, q_norm_blocks, q_norm_bound
-from polycore.terms.families import FAMILIES
+from polycore.terms.families import check_family
 
 MAX_TERMS = 2**26
 MAX_DEGREE = 1000
@@ -117,8 +117,7 @@ def parse(
             raise TypeError(f"{name} must be True or False, got {flag!r}")
     if max_interaction is not None:
         max_interaction = whole_number("max_interaction", max_interaction, 1)
-    if not isinstance(family, str) or family not in FAMILIES:
-        raise ValueError(f"family must be one of {', '.join(map(repr, FAMILIES))}, got {family!r}")
+    check_family(family)
     if (degree is None) == (terms is None):
         raise ValueError(
             f"give either degree or terms, got {'neither' if terms is None else 'both'}"

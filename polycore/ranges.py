@@ -1,0 +1,51 @@
+"""`domain_of`: the interval that each input covers in a sample."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from polycore.arrays.spaces import HOST, is_on_gpu
+from polycore.terms.domains import Domain, widened
+from polycore.terms.families import check_family
+
+
+def domain_of(x: ArrayLike, family: str = "legendre") -> Domain:
+    """The `domain=` that suits the rows x, (..., d): float64 arrays `(low, high)`, each (d,).
+
+    It is each input's range, or its mean ± deviation for Hermite. NaN and infinity are left out,
+    and a constant input gets an interval around its value. x may be an array, a frame or a tensor.
+
+    >>> polycore.domain_of([[2000, 5], [2025, 3], [2010, 9]])
+    (array([2000.,    3.]), array([2025.,    9.]))
+    >>> polycore.domain_of([[10], [30]], family="hermite")
+    (array([10.]), array([30.]))
+    """
+    check_family(family)
+    rows = HOST.floats("x", _on_host(x))
+    if not rows.ndim or not rows.size:
+        raise ValueError(f"x has shape {rows.shape}, expected (..., d) with at least one value")
+    ends = [_interval(values, family) for values in np.moveaxis(rows, -1, 0)]
+    return widened(*np.transpose(ends))
+
+
+def _on_host(x: Any) -> ArrayLike:
+    if hasattr(x, "detach"):  # NumPy refuses a torch tensor that has a gradient or is bfloat16
+        x = x.detach().cpu()
+        return x.float() if x.element_size() < 4 else x
+    if is_on_gpu(x):
+        raise ValueError("x is on a GPU, expected an array on the CPU; copy it there first")
+    return x
+
+
+def _interval(values: np.ndarray, family: str) -> tuple[float, float]:
+    values = values.astype(np.float64).ravel()
+    values = values[np.isfinite(values)]
+    if not values.size:
+        return 0.0, 0.0
+    low, high = values.min(), values.max()
+    if family != "hermite" or low == high:
+        return low, high
+    unit = (values - low) / (high - low)  # whose squares cannot overflow
+    mean, deviation = unit.mean(), unit.std()
+    return low + (high - low) * (mean - deviation), low + (high - low) * (mean + deviation)
