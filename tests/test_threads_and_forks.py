@@ -1,7 +1,9 @@
 """Being a good guest, in real threads and processes."""
 
 import itertools
+import sys
 from functools import partial
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -110,29 +112,90 @@ assert not frameworks & set(sys.modules)
     )
 
 
-def test_a_later_process_and_a_new_degree_compile_nothing(tmp_path):
-    code = """
-        import numpy as np, polycore
-        from numba.core import event
-        def compiles(degrees):
-            with event.install_recorder("numba:compile") as recorder:
-                for degree in degrees:
-                    polycore.expand(np.ones((50, 4)), degree)
-            return bool(recorder.buffer)
-        print(compiles([2]), compiles(range(1, 26)))
+@pytest.mark.parametrize(
+    "later",
+    [
+        "threading.Thread(target=lambda: (threading.main_thread().join(), call())).start()",
+        "atexit.register(call)",
+    ],
+    ids=["thread", "atexit"],
+)
+@pytest.mark.parametrize(
+    ("early", "layer"), [("import polycore", "omp"), ("", "omp"), ("import polycore", "workqueue")]
+)
+def test_a_first_call_after_the_main_script_has_ended(early, layer, later):
+    code = f"""
+        import atexit, os, threading
+        os.dup2(1, 2)
+        {early}
+        def call():
+            import numpy as np, polycore
+            print(polycore.expand(np.full((200_000, 4), 2.0), 3)[:, -1].sum())
+        {later}
     """
-    printed = [run_python(code, NUMBA_CACHE_DIR=str(tmp_path)) for _ in range(2)]
-    assert printed == ["True False\n", "False False\n"]
+    assert run_python(code, NUMBA_THREADING_LAYER=layer) == "1600000.0\n"
 
 
-def test_no_writable_cache_folder():
+FORK = """
+import os, signal, threading, time, warnings
+warnings.simplefilter("ignore", DeprecationWarning)  # Python's own, of any fork beside a thread
+def in_fork(action):
+    if not (child := os.fork()):
+        signal.alarm(60)
+        try:
+            action()
+            os._exit(0)
+        finally:
+            os._exit(1)
+    assert os.waitpid(child, 0)[1] == 0
+"""
+
+
+@pytest.mark.parametrize(
+    ("slow_step", "call"),
+    [
+        ("polycore.statistics.moments.merge", "standardizer.update(x[:50])"),
+        ("polycore.kernels.cpu.disk_cache._Files.load", "basis.expand(x[:50].astype('f4'))"),
+        ("polycore.terms.options.Options.n_terms.func", "polycore.Basis(7, 2).n_terms"),
+        ("numba.get_num_threads", "basis.expand(x)"),
+    ],
+    ids=["update", "compile", "cached property", "pool start"],
+)
+def test_a_fork_while_another_thread_is_in_the_middle_of_a_call(slow_step, call):
     run_python(
-        """
-        from numba.core import caching
-        def refuse(self):
-            raise PermissionError
-        caching._CacheLocator.ensure_cache_path = refuse
-        import polycore
-        assert polycore.expand([2, 3], 2).tolist() == [2, 3, 4, 6, 9]
-        """
+        WORK
+        + FORK
+        + f"""
+import numba
+standardizer = polycore.Standardizer(basis).update(x[:50])
+step, has_begun = {slow_step}, threading.Event()
+def slowly(*arguments):
+    has_begun.set()
+    time.sleep(0.3)
+    return step(*arguments)
+{slow_step} = slowly
+threading.Thread(target=lambda: {call}).start()
+assert has_begun.wait(60)
+in_fork(lambda: {call})
+"""
     )
+
+
+def test_forks_under_tbb_are_quiet_whichever_threads_compute_and_fork():
+    code = """
+import numba
+from concurrent.futures import ThreadPoolExecutor
+from numba.np.ufunc import tbbpool  # so it is what Numba would choose
+os.dup2(1, 2)
+def check():
+    assert basis.expand(x).sum() == expected
+with polycore.thread_limit(1):
+    expected = basis.expand(x).sum()
+with ThreadPoolExecutor(1) as other:
+    for step in (check, lambda: in_fork(check)) * 2:
+        other.submit(step).result()
+        step()
+print(sum(thread.name == "polycore" for thread in threading.enumerate()))
+"""
+    libraries = str(Path(sys.prefix, "lib"))  # where pip puts TBB
+    assert run_python(WORK + FORK + code, LD_LIBRARY_PATH=libraries, NUMBA_NUM_THREADS="3") == "2\n"

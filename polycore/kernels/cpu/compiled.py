@@ -8,21 +8,28 @@ calling thread as in the pool.
 import zlib
 from collections import defaultdict
 from collections.abc import Callable
-from contextlib import suppress
 from functools import cache, cached_property, partial
-from pathlib import Path
 from types import FunctionType
-from typing import Any
 
 import numba
+import numpy as np
 from numba import types
+from numba.core.compiler_lock import global_compiler_lock
+from numba.core.dispatcher import Dispatcher
 from numba.core.types.function_type import CompileResultWAP
+from numba.core.typing import Signature
 
-from polycore.kernels.cpu import threads
+from polycore.kernels.cpu import disk_cache, python_pool, threads
+
+Operands = tuple[np.ndarray | float, ...]
+Share = Callable[..., None]
 
 
 class Kernel:
-    def __init__(self, function: Any, name: str, operands: tuple[Any, ...], **options: Any) -> None:
+    @global_compiler_lock  # which a fork waits for, and so for the imports that Numba makes here
+    def __init__(
+        self, function: Share, name: str, operands: tuple[types.Type, ...], **options: bool
+    ) -> None:
         """`operands` are Numba types. Nothing checks that later calls keep to them."""
         self._signature = types.void(types.Tuple(operands), types.intp, types.intp)
         self._dispatcher = _dispatcher(function, name, **options)
@@ -31,7 +38,7 @@ class Kernel:
         self._dispatcher.disable_compile()
         self._pacers: dict[int, threads.Pacer] = defaultdict(threads.Pacer)
 
-    def __call__(self, operands: tuple[Any, ...], workers: int, work: int) -> None:
+    def __call__(self, operands: Operands, workers: int, work: int) -> None:
         if workers == 1:
             self._run_share(operands, 0, 1)
             return
@@ -40,7 +47,12 @@ class Kernel:
             for worker in range(workers):
                 self._run_share(operands, worker, workers)
 
-        in_pool = partial(self._run_in_pool, operands, workers)
+        def in_pool() -> None:
+            if threads.has_openmp():
+                self._run_in_pool(operands, workers)
+            else:
+                python_pool.run(lambda worker: self._run_share(operands, worker, workers), workers)
+
         self._pacers[work.bit_length()].run(work, in_pool, on_own)
 
     @cached_property
@@ -50,30 +62,23 @@ class Kernel:
         return partial(_parallel_loop(self._signature), function)
 
 
-def _run_shares(kernel: Any, operands: Any, workers: int) -> None:
+def _run_shares(kernel: Share, operands: Operands, workers: int) -> None:
     for worker in numba.prange(workers):
         kernel(operands, numba.intp(worker), workers)
 
 
 @cache
-def _parallel_loop(signature: Any) -> Any:
+@global_compiler_lock
+def _parallel_loop(signature: Signature) -> Callable[..., None]:
     name = f"shares_{zlib.crc32(str(signature).encode()):x}"
     loop = _dispatcher(_run_shares, name, parallel=True)
     return loop.compile((types.FunctionType(signature), signature.args[0], types.intp))
 
 
-@cache
-def _sources_digest() -> int:
-    """Numba's cache only notices edits to the entry point's own file, so names carry this."""
-    sources = sorted(Path(__file__).parent.rglob("*.py"))
-    return zlib.crc32(b"".join(source.read_bytes() for source in sources))
-
-
-def _dispatcher(function: Any, name: str, **options: Any) -> Any:
-    # A name gets its own cache file, so processes that compile at once cannot mix up entries.
+def _dispatcher(function: Share, name: str, **options: bool) -> Dispatcher:
+    # The name goes into the symbols, which must differ among builds loaded into one process.
     own = FunctionType(function.__code__, function.__globals__, closure=function.__closure__)
-    own.__qualname__ = f"{name}_{_sources_digest():x}"
+    own.__qualname__ = name
     dispatcher = numba.njit(own, nogil=True, error_model="numpy", **options)
-    with suppress(RuntimeError):  # no writable cache folder
-        dispatcher.enable_caching()
+    disk_cache.enable(dispatcher)
     return dispatcher

@@ -5,31 +5,30 @@ Running on the calling thread is always safe, and is what happens when:
 - the work is small: with a core busy elsewhere, a parallel region can stall for milliseconds;
 - the process was forked: GNU OpenMP hangs or kills a child that uses the parent's pool;
 - such jobs have just stalled, as they also do while BLAS's threads are still spinning;
-- another Python thread is in a parallel kernel: Numba's workqueue layer aborts on that.
+- another Python thread is in a parallel kernel, and so has the cores.
 """
 
 import multiprocessing
-import os
 import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from functools import cache
-from pathlib import Path
+from importlib import import_module
 
 import numba
-from numba.core.compiler_lock import global_compiler_lock
+
+from polycore.kernels.cpu import forks
 
 PARALLEL_WORK = 2**21  # in output values: a third of a millisecond
 _STALL = 3.5e-3, 30e-3  # seconds: one to a few of the scheduler's time slices
 _REST = 0.25  # seconds without the pool after one
 _CALM = 4  # jobs in the pool without a stall, after which a single one is put down to chance
-_FORKED_WITHOUT_EXEC = 0x40  # PF_FORKNOEXEC among Linux's process flags
 
 _pool_lock = threading.Lock()
+_start_lock = forks.wait_for(threading.RLock())
 _limit: ContextVar[int] = ContextVar("polycore_threads", default=sys.maxsize)
 
 
@@ -53,10 +52,16 @@ def count_workers(work: int) -> int:
 
     The answer never depends on what other threads are doing, so sums keep their order.
     """
-    if work < PARALLEL_WORK or _limit.get() == 1 or _is_forked():
+    if work < PARALLEL_WORK or _limit.get() == 1 or forks.is_forked():
         return 1
-    _start_pool()
-    return min(numba.get_num_threads(), _limit.get(), 2 * work // PARALLEL_WORK)
+    return min(_numba_threads(), _limit.get(), 2 * work // PARALLEL_WORK)
+
+
+def _numba_threads() -> int:
+    """Asking Numba starts its pool. Until something has, nobody can have lowered the count."""
+    if has_openmp() or _started_layer():
+        return numba.get_num_threads()
+    return numba.config.NUMBA_NUM_THREADS
 
 
 class Pacer:
@@ -92,33 +97,38 @@ class Pacer:
 
 
 @cache
+def has_openmp() -> bool:
+    """Whether Numba's pool is OpenMP's. It starts the pool, unless that would be TBB's."""
+    with _start_lock:
+        if not _started_layer() and not _would_start_tbb():
+            _start_pool()
+        return _started_layer() == "omp"
+
+
+def _started_layer() -> str | None:
+    try:
+        return numba.threading_layer()
+    except ValueError:
+        return None
+
+
+def _would_start_tbb() -> bool:
+    layer = str(numba.config.THREADING_LAYER).lower()
+    if layer == "default":
+        layer = numba.config.THREADING_LAYER_PRIORITY[0]
+    try:
+        return layer not in ("omp", "workqueue") and bool(import_module("numba.np.ufunc.tbbpool"))
+    except ImportError:
+        return False
+
+
 def _start_pool() -> None:
     # Numba's start-up sets OpenMP's thread count, which torch reads too, for the thread that it
     # runs in; and it fixes multiprocessing's start method as a side effect.
     was_unset = multiprocessing.get_start_method(allow_none=True) is None
-    with ThreadPoolExecutor(1) as throwaway:
-        throwaway.submit(numba.get_num_threads).result()
+    throwaway = threading.Thread(target=numba.get_num_threads)
+    with suppress(RuntimeError):  # Python is shutting down, or may have no more threads
+        throwaway.start()
+        throwaway.join()
     if was_unset:
         multiprocessing.set_start_method(None, force=True)
-
-
-@cache
-def _is_forked() -> bool:
-    """Asks the system, because the fork may have come before polycore was imported."""
-    if os.getpid() != _importing_process:
-        return True
-    if sys.platform != "linux":
-        return False
-    flags = Path("/proc/self/stat").read_bytes().rpartition(b")")[2].split()[6]
-    return bool(int(flags) & _FORKED_WITHOUT_EXEC)
-
-
-_importing_process = os.getpid()
-if sys.platform != "win32":
-    os.register_at_fork(after_in_child=_is_forked.cache_clear)
-    # A child forked while another thread compiles would wait for that thread for ever.
-    os.register_at_fork(
-        before=global_compiler_lock.acquire,
-        after_in_parent=global_compiler_lock.release,
-        after_in_child=global_compiler_lock.release,
-    )
