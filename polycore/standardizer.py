@@ -7,8 +7,12 @@ import numpy as np
 
 from polycore.basis import Basis, Expansion
 from polycore.formats import FORMAT, check_format
+from polycore.kernels.cpu import forks
 from polycore.statistics import moments
 from polycore.statistics.moments import Moments
+
+# One for all standardizers, since a merge is short and a fork must wait for it.
+_merge_lock = forks.wait_for(threading.RLock())
 
 
 class Standardizer(Expansion):
@@ -28,7 +32,6 @@ class Standardizer(Expansion):
         if not isinstance(basis, Basis):
             raise TypeError(f"basis is a {type(basis).__name__}, expected a polycore.Basis")
         self._basis, self.plan = basis, basis.plan
-        self._lock = threading.Lock()
         self._add(Moments.empty(basis.n_terms), reset=True)
 
     @property
@@ -67,7 +70,7 @@ class Standardizer(Expansion):
         return self._add(other._moments, reset=False)
 
     def _add(self, batch: Moments, reset: bool) -> "Standardizer":
-        with self._lock:
+        with _merge_lock:
             self._moments: Moments = batch if reset else moments.merge(self._moments, batch)
             self._statistics = self._moments.scaling()
             self.scaling = self._statistics if self._moments.n_rows else None
