@@ -4,6 +4,7 @@ from polycore.extras import requires
 
 with requires("sklearn"):
     from polycore.adapters.sklearn.features import PolynomialFeatures
-    from polycore.adapters.sklearn.regressor import CoefficientWarning, PolynomialRegressor
+    from polycore.adapters.sklearn.fitted import CoefficientWarning
+    from polycore.adapters.sklearn.regressor import PolynomialRegressor
 
 __all__ = ["CoefficientWarning", "PolynomialFeatures", "PolynomialRegressor"]
