@@ -7,9 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from polycore.arrays.checks import check_points, not_real
-from polycore.arrays.spaces import HOST, float_dtype
-from polycore.basis import Basis, Expansion
+from polycore.arrays.checks import check_points
+from polycore.arrays.dtypes import float_dtype, not_real
+from polycore.arrays.numpy_input import floats
+from polycore.basis import Basis
+from polycore.expansion import Expansion
 from polycore.extras import requires
 from polycore.fitting.passes import Pass
 from polycore.kernels.cpu.threads import thread_limit
@@ -93,7 +95,7 @@ def _piece(axis: int, count: int, block: np.ndarray, piece: np.ndarray) -> np.nd
 
 def _expand_block(basis: Expansion, dtype: np.dtype, block: np.ndarray) -> np.ndarray:
     with thread_limit(1):  # Dask's own threads already fill the cores
-        return basis.expand(HOST.floats("x", block).astype(dtype, copy=False))
+        return basis.expand(floats("x", block).astype(dtype, copy=False))
 
 
 def standardizer(x: Any, basis: Basis) -> Standardizer:
@@ -169,7 +171,7 @@ def _as_array(name: str, value: Any) -> da.Array:
                     raise not_real(name, dtype)
             value = value.astype(np.float64)
         return value.to_dask_array()
-    return value if isinstance(value, da.Array) else da.from_array(HOST.floats(name, value))
+    return value if isinstance(value, da.Array) else da.from_array(floats(name, value))
 
 
 def _with_known_rows(array: da.Array) -> da.Array:

@@ -5,6 +5,7 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+from polycore.statistics.scaling import Scaling
 
 from polycore import lowered
 from polycore.arrays.checks import check_points, check_unmasked, not_real
@@ -13,7 +14,6 @@ from polycore.extras import requires
 from polycore.formats import FORMAT, check_format
 from polycore.statistics import moments
 from polycore.statistics.moments import Moments
-from polycore.statistics.scaling import Scaling
 from polycore.terms.options import degree_unless_terms, is_sequence
 
 with requires("keras"):

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import DTypeLike
 
-from polycore.arrays.spaces import Array
+from polycore.kernels.interface import Array
 from polycore.terms.plan import Plan, unroll
 
 

@@ -1,15 +1,14 @@
-"""The operations, for checked arrays in any space: leading axes, allocation, and blocks for BLAS.
+"""The operations on arrays of any space, with any leading axes.
 
-Operands share x's dtype and device. `scaling` is None, or standardization in the form that the
-space's kernels read.
+Whatever reaches a kernel passes `_checked` here, by whichever route it came.
 """
 
 import math
 from collections.abc import Iterator
-from typing import Any
 
-from polycore.arrays.spaces import Array, Space
-from polycore.terms.plan import Plan
+from polycore.arrays.checks import check_points, check_shape
+from polycore.arrays.spaces import Space
+from polycore.kernels.interface import MOST_DIRECTIONS, Array, Direction, GroupMoments, Terms
 
 _FEWEST_BLOCK_ROWS = 16
 
@@ -21,113 +20,154 @@ def rows(array: Array) -> Array:
     return array.reshape(math.prod(array.shape[:-1]), array.shape[-1])
 
 
-def _fill(
-    space: Space, kernel: str, plan: Plan, scaling: Any, width: int, x: Array, *others: Array
-) -> Array:
-    if x.ndim != 2:
-        out = space.empty((*x.shape[:-1], width), x)
-        points, target = rows(x), rows(out)
-    else:  # the usual case, which is worth a sixth of a small call
-        points, target = x, (out := space.empty((x.shape[0], width), x))
-    if width and points.shape[0]:
-        space.launch(kernel, plan, scaling, points, *others, target)
+def _checked(space: Space, terms: Terms) -> Terms:
+    """The same terms with their arrays as matrices, if the kernels can take them."""
+    plan, x, statistics, directions = terms
+    check_points(x.shape, plan.n_features)
+    space.check_memory("x", x)
+    if statistics is not None:
+        for name, vector in (("means", statistics.means), ("stds", statistics.stds)):
+            check_shape(name, vector.shape, (plan.n_terms,))
+            if statistics.memo is None:
+                space.check_memory(name, vector)
+                if not space.is_float64_vector(vector):
+                    raise TypeError(f"{name} has dtype {vector.dtype}, expected contiguous float64")
+    if not directions:
+        return terms if x.ndim == 2 else Terms(plan, rows(x), statistics)
+    if len(directions) > MOST_DIRECTIONS:
+        raise ValueError(f"got {len(directions)} directions, expected at most {MOST_DIRECTIONS}")
+    matrices = [
+        Direction(_operand(space, "the direction", vectors, tuple(x.shape), x), order)
+        for vectors, order in directions
+    ]
+    return Terms(plan, rows(x), statistics, tuple(matrices))
+
+
+def _operand(space: Space, name: str, array: Array, shape: tuple[int, ...], x: Array) -> Array:
+    """An array that goes with x, as a matrix."""
+    check_shape(name, array.shape, shape)
+    if array.dtype != x.dtype:
+        raise TypeError(f"{name} has dtype {array.dtype}, expected that of x, {x.dtype}")
+    space.check_memory(name, array)
+    return rows(array)
+
+
+def _checked_weights(space: Space, terms: Terms, weights: Array) -> Array:
+    if terms.x.itemsize < 4:
+        raise TypeError(f"x has dtype {terms.x.dtype}, expected float32 or float64 beside weights")
+    shape = (weights.shape[0] if weights.ndim else 1, terms.plan.n_terms)
+    return _operand(space, "weight", weights, shape, terms.x)
+
+
+def _vanishes(terms: Terms) -> bool:
+    """Whether there are no terms, or all are differentiated away."""
+    plan, _, _, directions = terms
+    if not directions:
+        return not plan.n_terms
+    return not len(plan.inputs) or sum([each.order for each in directions]) > plan.options.highest
+
+
+def expand(space: Space, terms: Terms, out: Array | None = None) -> Array:
+    """The terms: (..., P). `out` must have a 2-D view."""
+    x, n_terms = terms.x, terms.plan.n_terms
+    terms = _checked(space, terms)
+    if out is None:
+        out = space.empty((*x.shape[:-1], n_terms), x)
+        target = out if x.ndim == 2 else rows(out)
+    else:
+        target = _operand(space, "out", out, (*x.shape[:-1], n_terms), x)
+    if terms.directions and _vanishes(terms):
+        target[...] = 0
+    elif n_terms and target.shape[0]:
+        space.kernels.expand(terms, target)
     return out
 
 
-def expand(space: Space, plan: Plan, scaling: Any, x: Array) -> Array:
-    return _fill(space, "forward", plan, scaling, plan.n_terms, x)
-
-
-def expand_into(space: Space, plan: Plan, scaling: Any, x: Array, out: Array) -> None:
-    """`out` must have a 2-D view."""
-    if 0 not in out.shape:
-        space.launch("forward", plan, scaling, rows(x), rows(out))
-
-
-def jvp(space: Space, plan: Plan, scaling: Any, x: Array, v: Array) -> Array:
-    return _fill(space, "jvp", plan, scaling, plan.n_terms, x, rows(v))
-
-
-def _gradient_array(space: Space, plan: Plan, x: Array) -> Array:
-    out = space.empty(tuple(x.shape), x)
-    if len(plan.inputs) < plan.n_features:
+def _gradient_array(space: Space, terms: Terms) -> Array:
+    out = space.empty(tuple(terms.x.shape), terms.x)
+    if len(terms.plan.inputs) < terms.plan.n_features or _vanishes(terms):
         out[...] = 0
     return out
 
 
-def vjp(space: Space, plan: Plan, scaling: Any, x: Array, g: Array) -> Array:
-    out = _gradient_array(space, plan, x)
-    if 0 not in x.shape and len(plan.inputs):
-        space.launch("vjp", plan, scaling, rows(x), rows(g), rows(out))
+def pull_back(space: Space, terms: Terms, cotangent: Array) -> Array:
+    """The gradient by x of sum(cotangent * terms): (..., d)."""
+    checked, x, plan = _checked(space, terms), terms.x, terms.plan
+    cotangent = _operand(space, "the cotangent", cotangent, (*x.shape[:-1], plan.n_terms), x)
+    out = _gradient_array(space, terms)
+    if len(cotangent) and len(plan.inputs) and not _vanishes(terms):
+        space.kernels.pull_back(checked, cotangent, rows(out))
     return out
 
 
-def jacobian(space: Space, plan: Plan, scaling: Any, x: Array) -> Array:
-    """One JVP for each input, laid out so that each writes whole rows."""
-    d = plan.n_features
-    out = space.empty((*x.shape[:-1], d, plan.n_terms), x)
-    if 0 in out.shape:
-        return out.swapaxes(-1, -2)
-    points, targets = rows(x), out.reshape(-1, d, plan.n_terms)
-    # Small blocks take all inputs in one call, on copies of each row.
-    step = max(1, space.block_size // (d * d))
-    if d * d <= space.block_size:
-        for start in range(0, len(points), step):
-            block = points[start : start + step]
-            copies, units = (space.empty((len(block), d, d), x) for _ in range(2))
-            copies[...], units[...] = block[:, None], 0
-            units.reshape(-1, d * d)[:, :: d + 1] = 1
-            target = rows(targets[start : start + step])
-            space.launch("jvp", plan, scaling, rows(copies), rows(units), target)
-    else:
-        unit = space.empty(tuple(points.shape), x)
-        unit[...] = 0
-        for column in range(d):
-            unit[:, column] = 1
-            space.launch("jvp", plan, scaling, points, unit, targets[:, column])
-            unit[:, column] = 0
-    return out.swapaxes(-1, -2)
+def part(terms: Terms, span: slice) -> Terms:
+    """The terms of some rows of 2-D x."""
+    directions = tuple(Direction(vectors[span], order) for vectors, order in terms.directions)
+    return Terms(terms.plan, terms.x[span], terms.statistics, directions)
 
 
-def term_blocks(space: Space, plan: Plan, scaling: Any, x: Array) -> Iterator[tuple[slice, Array]]:
+def _blocks(space: Space, terms: Terms, is_filled: bool = True) -> Iterator[tuple[slice, Array]]:
     """The terms of 2-D x, a block of rows at a time, in one reused buffer."""
-    step = max(_FEWEST_BLOCK_ROWS, space.block_size // max(plan.n_terms, 1))
-    buffer = space.empty((min(step, len(x)), plan.n_terms), x)
-    for start in range(0, len(x), step):
-        span = slice(start, start + step)
-        terms = buffer[: min(step, len(x) - start)]
-        expand_into(space, plan, scaling, x[span], terms)
-        yield span, terms
+    n_rows, n_terms = len(terms.x), terms.plan.n_terms
+    step = max(_FEWEST_BLOCK_ROWS, space.kernels.block_size // max(n_terms, 1))
+    buffer = space.empty((min(step, n_rows), n_terms), terms.x)
+    for start in range(0, n_rows, step):
+        span, block = slice(start, start + step), buffer[: min(step, n_rows - start)]
+        yield span, expand(space, part(terms, span), block) if is_filled else block
 
 
-def evaluate(space: Space, plan: Plan, scaling: Any, x: Array, weights: Array) -> Array:
-    """expand(x) @ weights.T, for float32 or float64."""
-    if len(weights) <= space.most_fused_outputs:
-        return _fill(space, "evaluate", plan, scaling, len(weights), x, weights)
+def evaluate(space: Space, terms: Terms, weights: Array) -> Array:
+    """terms @ weights.T, for weights (k, P): (..., k)."""
+    x, terms = terms.x, _checked(space, terms)
+    weights = _checked_weights(space, terms, weights)
     out = space.empty((*x.shape[:-1], len(weights)), x)
-    for span, terms in term_blocks(space, plan, scaling, rows(x)):
-        space.xp.matmul(terms, weights.T, out=rows(out)[span])
+    if _vanishes(terms) or 0 in out.shape:
+        out[...] = 0
+    elif len(weights) <= space.kernels.most_fused_outputs:
+        space.kernels.evaluate(terms, weights, rows(out))
+    else:
+        for span, block in _blocks(space, terms):
+            space.matmul(block, weights.T, rows(out)[span])
     return out
 
 
-def evaluate_vjp(
-    space: Space, plan: Plan, scaling: Any, x: Array, weights: Array, g: Array, wanted: Any
-) -> tuple[Array | None, Array | None]:
-    """The gradients of `evaluate` for x and for the weights, as the pair `wanted` asks."""
-    for_x = _gradient_array(space, plan, x) if wanted[0] else None
-    for_weights = space.empty(tuple(weights.shape), weights) if wanted[1] else None
-    x, g, x_rows = rows(x), rows(g), None if for_x is None else rows(for_x)
-    if len(x) and 0 < len(weights) <= space.most_fused_outputs and plan.n_terms:
-        sums = space.launch("evaluate_vjp", plan, scaling, x, weights, g, x_rows, wanted[1])
-        if for_weights is not None:
-            for_weights[...] = space.xp.asarray(sums, device=x.device)
-        return for_x, for_weights
-    if for_weights is not None:
-        for_weights[...], share = 0, space.empty(tuple(weights.shape), weights)
-    for span, terms in term_blocks(space, plan, scaling, x):
-        if for_weights is not None:
-            for_weights += space.xp.matmul(g[span].T, terms, out=share)
+def evaluate_gradients(
+    space: Space,
+    terms: Terms,
+    weights: Array | None,
+    cotangent: Array,
+    for_x: bool = True,
+    for_weights: bool = True,
+) -> tuple[Array, Array]:
+    """The gradients of sum(cotangent * evaluate) by x and by the weights; None where not wanted.
+
+    Only that by x needs the weights.
+    """
+    checked, x, n_terms = _checked(space, terms), terms.x, terms.plan.n_terms
+    outputs = cotangent.shape[-1] if cotangent.ndim else 1
+    if for_x:
+        outputs = len(weights := _checked_weights(space, checked, weights))
+    cotangent = _operand(space, "the cotangent", cotangent, (*x.shape[:-1], outputs), x)
+    by_x: Array = _gradient_array(space, terms) if for_x else None
+    by_weights: Array = None
+    if for_weights:
+        by_weights = _checked_weights(space, checked, space.empty((outputs, n_terms), x))
+    x_rows = rows(by_x) if for_x and len(terms.plan.inputs) else None
+    if len(cotangent) and 0 < outputs <= space.kernels.most_fused_outputs and not _vanishes(terms):
+        if for_weights or x_rows is not None:
+            space.kernels.evaluate_gradients(checked, weights, cotangent, x_rows, by_weights)
+        return by_x, by_weights
+    if for_weights:
+        by_weights[...], share = 0, space.empty((outputs, n_terms), x)
+    for span, block in _blocks(space, checked, is_filled=for_weights):
+        if for_weights:
+            by_weights += space.matmul(cotangent[span].T, block, share)
         if x_rows is not None:
-            owed = space.xp.matmul(g[span], weights, out=terms)
-            x_rows[span] = vjp(space, plan, scaling, x[span], owed)
-    return for_x, for_weights
+            by_terms = space.matmul(cotangent[span], weights, block)
+            x_rows[span] = pull_back(space, part(checked, span), by_terms)
+    return by_x, by_weights
+
+
+def measure_groups(space: Space, terms: Terms) -> GroupMoments:
+    """The moments of separate groups of the rows, of which there must be one at least."""
+    return space.kernels.moments(_checked(space, terms))

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from polycore.arrays.spaces import HOST, is_on_gpu
+from polycore.arrays.numpy_input import floats, is_on_gpu
 from polycore.terms.domains import Domain, widened
 from polycore.terms.families import check_family
 
@@ -22,7 +22,7 @@ def domain_of(x: ArrayLike, family: str = "legendre") -> Domain:
     (array([10.]), array([30.]))
     """
     check_family(family)
-    rows = HOST.floats("x", _on_host(x))
+    rows = floats("x", _on_host(x))
     if not rows.ndim or not rows.size:
         raise ValueError(f"x has shape {rows.shape}, expected (..., d) with at least one value")
     ends = [_interval(values, family) for values in np.moveaxis(rows, -1, 0)]

@@ -4,12 +4,16 @@ import threading
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
-from polycore.basis import Basis, Expansion
+from polycore.basis import Basis
+from polycore.expansion import Expansion
 from polycore.formats import FORMAT, check_format
 from polycore.kernels.cpu import forks
+from polycore.kernels.interface import Statistics
 from polycore.statistics import moments
 from polycore.statistics.moments import Moments
+from polycore.statistics.running import Running
 
 # One for all standardizers, since a merge is short and a fork must wait for it.
 _merge_lock = forks.wait_for(threading.RLock())
@@ -18,8 +22,8 @@ _merge_lock = forks.wait_for(threading.RLock())
 class Standardizer(Expansion):
     """Expands to `(term - mean) / std`, with statistics merged over batches in float64.
 
-    It is off until first updated. `expand`, `jvp`, `vjp`, `jacobian` and `evaluate` are those of
-    `Basis`, on the standardized terms.
+    It is off until first updated. Its array methods are those of `Basis`, on the standardized
+    terms.
 
     >>> standardizer = polycore.Standardizer(polycore.Basis(1, 2)).update([[-1.0], [1.0]])
     >>> standardizer.means, standardizer.stds
@@ -54,7 +58,7 @@ class Standardizer(Expansion):
         """The population deviations: (P,), float64, read-only. It is 1 for a constant term."""
         return self._statistics.stds
 
-    def update(self, x: Any, reset: bool = False) -> "Standardizer":
+    def update(self, x: ArrayLike, reset: bool = False) -> "Standardizer":
         """Adds a batch (..., d), first forgetting the others if `reset`. Returns self.
 
         A batch with NaN or infinity raises `ValueError` and changes nothing.
@@ -72,8 +76,10 @@ class Standardizer(Expansion):
     def _add(self, batch: Moments, reset: bool) -> "Standardizer":
         with _merge_lock:
             self._moments: Moments = batch if reset else moments.merge(self._moments, batch)
-            self._statistics = self._moments.scaling()
-            self.scaling = self._statistics if self._moments.n_rows else None
+            means, stds = self._moments.means.copy(), self._moments.stds
+            means.flags.writeable = stds.flags.writeable = False
+            self._statistics = Statistics(means, stds, memo={})
+            self.statistics = self._statistics if self._moments.n_rows else None
         return self
 
     def __repr__(self) -> str:
@@ -84,5 +90,8 @@ class Standardizer(Expansion):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         check_format(state["format"], "Standardizer")
-        Standardizer.__init__(self, state["basis"])
-        self._add(Moments(state["n_rows"], state["means"], state["spreads"]), reset=True)
+        basis, spreads = state["basis"], state["spreads"]
+        stored = state["n_rows"], state["means"], np.ones(basis.n_terms), spreads
+        running = Running.checked(basis.n_terms, *stored)
+        Standardizer.__init__(self, basis)
+        self._add(running.moments, reset=True)

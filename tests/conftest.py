@@ -1,7 +1,7 @@
 import os
 
 import pytest
-from hypothesis import HealthCheck, settings
+from hypothesis import HealthCheck, Phase, settings
 
 from tests.interfaces import INTERFACES, NEED_A_GPU
 
@@ -12,6 +12,7 @@ settings.register_profile(
     derandomize=True,
     database=None,
     deadline=None,
+    phases=[Phase.explicit, Phase.generate],  # shrinking would repeat a failed build for minutes
     max_examples=15 if IS_SIMULATED else 40,
     suppress_health_check=list(HealthCheck),
 )

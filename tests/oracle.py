@@ -76,6 +76,21 @@ def hessian(x, **options):
     return np.stack(rows, -2)
 
 
+def laplacian(x, **options):
+    return sum(derivative(x, (j, j), **options) for j in range(np.shape(x)[-1]))
+
+
+def along(x, directions, **options):
+    """The terms, differentiated along each (vectors, order) in turn, one input at a time."""
+    total = 0
+    for inputs in itertools.product(range(np.shape(x)[-1]), repeat=len(directions)):
+        by, factor = (), 1
+        for j, (vectors, order) in zip(inputs, directions, strict=True):
+            by, factor = by + (j,) * order, factor * np.float64(vectors)[..., j, None]
+        total = total + factor * derivative(x, by, **options)
+    return total
+
+
 def jvp(x, v, **options):
     return np.einsum("...pd,...d->...p", jacobian(x, **options), v)
 

@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 from numpy.testing import assert_array_equal
 
 from polycore import Basis, Standardizer
-from polycore.kernels.cpu import launch as cpu
-from polycore.kernels.cpu import threads
+from polycore.kernels.cpu import launch, threads
+from polycore.statistics.precision import exceeds_float32
 from polycore.terms.plan import make_plan
 from tests import oracle
 from tests.oracle import assert_close
@@ -25,7 +25,7 @@ def force_tiles(monkeypatch):
 
     def force(rows):
         make_plan.cache_clear()
-        monkeypatch.setattr(cpu, "tile_rows", lambda *_: rows)
+        monkeypatch.setattr(launch, "tile_rows", lambda *_: rows)
         monkeypatch.setattr(threads, "PARALLEL_WORK", 1)
 
     yield force
@@ -91,7 +91,7 @@ def test_halves_in_the_other_kernels():
     basis, x = Basis(3, 2), sample((20, 3), np.float16) + 100
     narrow, wide = (Standardizer(basis).update(each) for each in (x, x.astype(np.float32)))
     assert_array_equal([narrow.means, narrow.stds], [wide.means, wide.stds])
-    assert narrow.scaling.needs_float64
+    assert exceeds_float32(narrow.means, narrow.stds).any()
     same_bits(narrow.expand(x), wide.expand(x.astype(np.float32)).astype(np.float16))
     same_bits(basis.jvp(x, x), basis.jvp(*[x.astype(np.float32)] * 2).astype(np.float16))
 

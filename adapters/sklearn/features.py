@@ -11,9 +11,11 @@ from sklearn.utils.validation import check_is_fitted
 
 from polycore import operations
 from polycore.adapters.sklearn import inputs
+from polycore.arrays.numpy_input import floats
 from polycore.arrays.spaces import HOST
 from polycore.basis import Basis
 from polycore.kernels.cpu import csr as sparse
+from polycore.kernels.interface import Terms
 from polycore.ranges import domain_of
 from polycore.terms.options import MAX_TERMS
 
@@ -91,10 +93,9 @@ class PolynomialFeatures(TransformerMixin, BaseEstimator):
         X = inputs.rows(self, X, accept_sparse=("csr", "csc"))
         if not isinstance(X, np.ndarray):
             return self._transform_sparse(X)
-        plan, X = self.basis_.plan, HOST.floats("X", X)
+        plan, X = self.basis_.plan, floats("X", X)
         out = np.empty((len(X), plan.n_terms), X.dtype, "F" if self.order == "F" else "C")
-        operations.expand_into(HOST, plan, None, X, out)
-        return out
+        return operations.expand(HOST, Terms(plan, X), out)
 
     def _transform_sparse(self, X: Any) -> Any:
         csr = X.tocsr()
@@ -103,7 +104,7 @@ class PolynomialFeatures(TransformerMixin, BaseEstimator):
             csr = scipy.sparse.csr_array((csr.data, csr.indices, csr.indptr), X.shape, copy=True)
             csr.sum_duplicates()
             csr.eliminate_zeros()
-        values = HOST.floats("X", csr.data)  # SciPy has no half precision
+        values = floats("X", csr.data)  # SciPy has no half precision
         given = sparse.Csr(values, csr.indices, csr.indptr)
         wants_array = get_config().get("sparse_interface") == "sparray"
         container = scipy.sparse.csr_array if wants_array else scipy.sparse.csr_matrix

@@ -8,7 +8,7 @@ import numpy as np
 from scipy.sparse import issparse
 from sklearn.utils.validation import check_array, check_is_fitted, validate_data
 
-from polycore.arrays.spaces import HOST
+from polycore.arrays.numpy_input import floats
 from polycore.basis import Basis
 from polycore.terms.options import degree_unless_terms, is_sequence
 
@@ -40,7 +40,7 @@ def numbers(name: str, value: Any, **checks: Any) -> Any:
     """An array of real numbers. It keeps a numeric dtype, so that a memory map is not copied."""
     with both_error_types():
         if isinstance(value, np.ma.MaskedArray | list | tuple) and not np.iscomplexobj(value):
-            value = HOST.floats(name, value)
+            value = floats(name, value)
         dtypes = (
             list(value.dtypes) if hasattr(value, "columns") else [getattr(value, "dtype", None)]
         )
@@ -50,9 +50,9 @@ def numbers(name: str, value: Any, **checks: Any) -> Any:
         if is_pandas and not all(
             isinstance(each, np.dtype) and each.kind in "fiub" for each in dtypes
         ):
-            value = HOST.floats(name, value)
+            value = floats(name, value)
         array = check_array(value, dtype=None, ensure_all_finite=False, input_name=name, **checks)
-        return array if array.dtype.kind in "fiub" or issparse(array) else HOST.floats(name, array)
+        return array if array.dtype.kind in "fiub" or issparse(array) else floats(name, array)
 
 
 def training_rows(estimator: Any, X: Any, **checks: Any) -> Any:

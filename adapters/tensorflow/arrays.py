@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 import tensorflow as tf
+from polycore.statistics.scaling import Watch
 
 from polycore.arrays.checks import check_points, check_shape
 from polycore.arrays.spaces import Array, HostSpace
-from polycore.statistics.scaling import Watch
 from polycore.terms.plan import Plan
 
 _ALIGNMENT = 64  # TensorFlow copies, or refuses, any other memory

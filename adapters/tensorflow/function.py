@@ -7,13 +7,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
+from polycore.statistics.scaling import Scaling
 
 from polycore import lowered, operations
 from polycore.adapters.tensorflow import context
 from polycore.adapters.tensorflow.arrays import run_kernel
 from polycore.arrays.checks import check_points, check_unmasked, not_real
 from polycore.basis import Basis
-from polycore.statistics.scaling import Scaling
 from polycore.terms.plan import Plan
 
 # In a graph, a call into Python costs as much as this many terms of the lowered form.

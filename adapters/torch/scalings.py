@@ -12,11 +12,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from polycore.statistics.scaling import Scaling, Watch
 from torch import Tensor
 
 from polycore.adapters.torch import context
 from polycore.arrays.gpu_space import GpuScaling
-from polycore.statistics.scaling import Scaling, Watch
 
 PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 

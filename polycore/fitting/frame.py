@@ -7,7 +7,6 @@ import numpy as np
 
 from polycore.basis import Basis
 from polycore.fitting.passes import Rows, Summary
-from polycore.kernels.cpu import launch as cpu
 from polycore.kernels.cpu import precise
 from polycore.terms import domains
 from polycore.terms.options import Options
@@ -44,14 +43,14 @@ class Frame(NamedTuple):
         """As `design`, with the terms @ directions, computed to 32 digits before rounding."""
         count = directions.shape[1]
         tile, coef = self._tile(rows, count), np.concatenate([directions.T, 0 * directions.T])
-        values = cpu.precise_values(self.basis.plan, self._used_mapping(), rows.x, coef)
+        values = precise.precise_values(self.basis.plan, self._used_mapping(), rows.x, coef)
         tile[:, :count] = values[:, :count]
         return _weigh(tile, rows)
 
     def gradient(self, coef: np.ndarray, rows: Rows) -> precise.Pair:
         """(w * residuals).T @ terms in double-double."""
         w = rows.x[:0] if rows.w is None else rows.w
-        shares = cpu.precise_gradient(
+        shares = precise.precise_gradient(
             self.basis.plan, self._used_mapping(), rows.x, coef, rows.y, w
         )
         high, low = shares[:, : len(coef) // 2], shares[:, len(coef) // 2 :]

@@ -8,11 +8,13 @@ from typing import Any
 import numpy as np
 
 from polycore import operations
+from polycore.arrays.numpy_input import floats
 from polycore.arrays.spaces import HOST
 from polycore.basis import Basis
 from polycore.fitting import exact
 from polycore.formats import FORMAT, check_format
-from polycore.kernels.cpu import launch as cpu
+from polycore.kernels.cpu import precise
+from polycore.kernels.interface import Terms
 
 _EPSILON = np.finfo(np.float64).eps
 _CONVERTED_VALUES = 2**21  # in a block of input that is not float64
@@ -67,11 +69,11 @@ class Model:
         if x.dtype != np.float64 and len(x) > step:
             blocks = (x[start : start + step] for start in range(0, len(x), step))
             return np.concatenate([self._evaluate(basis, coef, block) for block in blocks])
-        x, plan, k = HOST.floats("X", x.astype(np.float64, copy=False)), basis.plan, len(coef) // 2
+        x, plan, k = floats("X", x.astype(np.float64, copy=False)), basis.plan, len(coef) // 2
         if self._cancels and len(x):
-            out = cpu.precise_values(plan, plan.mapping(np.float64), x, coef)[:, :k]
+            out = precise.precise_values(plan, plan.mapping(np.float64), x, coef)[:, :k]
         else:
-            out = operations.evaluate(HOST, plan, None, x, coef[:k])
+            out = operations.evaluate(HOST, Terms(plan, x), coef[:k])
         # A bad value in any input that a term holds shows in the output, which is far smaller.
         is_suspect = len(plan.inputs) < plan.n_features or not np.isfinite(out).all()
         if is_suspect and not np.isfinite(x).all():

@@ -8,10 +8,12 @@ from functools import partial
 
 import numpy as np
 
+from polycore import operations
+from polycore.arrays.spaces import HOST
 from polycore.basis import Basis
 from polycore.fitting.frame import Frame
 from polycore.fitting.passes import Pass, Rows, Runner
-from polycore.kernels.cpu import launch as cpu
+from polycore.kernels.interface import Terms
 from polycore.terms.options import MAX_DEGREE
 
 _FEWEST_ROWS = 60_000  # to pay for the tables, even while the last fit leaves BLAS spinning
@@ -54,8 +56,8 @@ def _measure(terms: Basis, doubled: Basis, y_center: np.ndarray, rows: Rows) -> 
     sums = []
     for basis, factors in ((doubled, w), (terms, (rows.y - y_center) * w)):
         # The sums of terms times g are the gradient of a linear map for its weights.
-        weights = np.empty((factors.shape[1], basis.n_terms))
-        sums.append(cpu.evaluate_vjp(basis.plan, None, rows.x, weights, factors, None, True))
+        at_rows = Terms(basis.plan, rows.x)
+        sums.append(operations.evaluate_gradients(HOST, at_rows, None, factors, for_x=False)[1])
     return np.concatenate(sums, axis=None)
 
 

@@ -18,7 +18,6 @@ from polycore.basis import Basis
 from polycore.fitting import passes, rounding
 from polycore.fitting.frame import Frame
 from polycore.fitting.passes import Runner
-from polycore.kernels.cpu import launch as cpu
 from polycore.kernels.cpu import precise
 from polycore.terms import domains
 
@@ -53,7 +52,7 @@ def _precise_product(rows: np.ndarray, matrix: np.ndarray) -> precise.Pair:
     size, width = matrix.shape
     identity = domains.mapping(-np.ones(size), np.ones(size), np.float64)
     coef = np.concatenate([matrix.T, 0 * matrix.T])
-    both = cpu.precise_values(Basis(size, 1).plan, identity, rows, coef)
+    both = precise.precise_values(Basis(size, 1).plan, identity, rows, coef)
     return both[:, :width], both[:, width:]
 
 

@@ -1,1 +1,1 @@
-"""The kernels. They check nothing: callers check every shape, dtype and device first."""
+"""The kernels. They check nothing: `polycore.operations` checks whatever reaches them."""

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numba.extending import register_jitable
 
-from polycore.kernels.cpu.sweeps import compiled
+from polycore.kernels.cpu.slots import compiled
 
 u64 = np.uint64
 

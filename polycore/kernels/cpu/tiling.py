@@ -16,7 +16,7 @@ _FEW_ROWS, _LONG_RUN = 256, 48
 _MANY_INPUTS, _FEW_TERMS_PER_INPUT = 96, 6
 
 
-class Demand(NamedTuple):
+class RowCost(NamedTuple):
     """What a kernel needs for a row."""
 
     passes: int  # the cost of a term, where writing it is 1
@@ -27,25 +27,25 @@ class Demand(NamedTuple):
     has_state: bool = False  # each row of a tile leaves running values, which are merged after
 
 
-def tile_rows(plan: Plan, demand: Demand, itemsize: int, n_rows: int) -> int:
+def tile_rows(plan: Plan, cost: RowCost, itemsize: int, n_rows: int) -> int:
     work, row_bytes = n_rows * plan.n_terms, plan.n_terms * itemsize
-    if n_rows < (_FEWEST_ROWS_WITH_STATE if demand.has_state else _FEWEST_ROWS):
+    if n_rows < (_FEWEST_ROWS_WITH_STATE if cost.has_state else _FEWEST_ROWS):
         return 1
     size = _LONG if row_bytes < _NARROW_ROW else _USUAL if row_bytes < _WIDE_ROW else _SHORT
     most_bytes = _MOST_TILE_BYTES
     if work < PARALLEL_WORK:
         # Lenient, so that raising the degree on small data does not call for another build.
         size, most_bytes = _USUAL, 8 * _MOST_TILE_BYTES
-    elif demand.order == "F":  # a row at a time would touch a cache line for every value
+    elif cost.order == "F":  # a row at a time would touch a cache line for every value
         size, most_bytes = max(size, _USUAL), max(8 * _MOST_TILE_BYTES, work // 8)
-    elif _suits_single_rows(plan, demand, n_rows):
+    elif _suits_single_rows(plan, cost, n_rows):
         return 1
-    return size // itemsize if demand.values * size <= most_bytes else 1
+    return size // itemsize if cost.values * size <= most_bytes else 1
 
 
-def _suits_single_rows(plan: Plan, demand: Demand, n_rows: int) -> bool:
+def _suits_single_rows(plan: Plan, cost: RowCost, n_rows: int) -> bool:
     if plan.n_terms < _LONG_RUN * len(plan.outputs):
         return False
     inputs = plan.n_features
     is_flat = len(plan.inputs) == inputs >= max(_MANY_INPUTS, plan.n_terms / _FEW_TERMS_PER_INPUT)
-    return n_rows < _FEW_ROWS or (is_flat and demand.order == "C")
+    return n_rows < _FEW_ROWS or (is_flat and cost.order == "C")

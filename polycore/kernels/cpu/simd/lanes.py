@@ -79,9 +79,14 @@ def _elementwise(emit: Callable[..., Any]) -> Any:
     return operation
 
 
-def _emit_weigh(builder: Any, weight: Any, value: Any) -> Any:
+def _emit_times_unless_zero(builder: Any, weight: Any, value: Any) -> Any:
     is_zero = builder.fcmp_ordered("==", weight, weight.type(None))
     return builder.select(is_zero, weight, builder.fmul(weight, value))
+
+
+def _emit_times_unless_either_is_zero(builder: Any, first: Any, second: Any) -> Any:
+    is_zero = builder.fcmp_ordered("==", second, second.type(None))
+    return builder.select(is_zero, second, _emit_times_unless_zero(builder, first, second))
 
 
 def _emit_larger_size(builder: Any, size: Any, value: Any) -> Any:
@@ -91,7 +96,8 @@ def _emit_larger_size(builder: Any, size: Any, value: Any) -> Any:
 
 
 # weight * value, where a zero weight also silences NaN and infinity.
-weigh = _elementwise(_emit_weigh)
+times_unless_zero = _elementwise(_emit_times_unless_zero)
+times_unless_either_is_zero = _elementwise(_emit_times_unless_either_is_zero)
 # max(size, abs(value))
 larger_size = _elementwise(_emit_larger_size)
 # The only relaxed arithmetic: `plus(total, times(a, b))` may fuse, and sum in any fixed order.

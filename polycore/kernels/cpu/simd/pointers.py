@@ -3,13 +3,15 @@
 A pointer carries the kind of its values, so the sizes that follow from it are constants.
 """
 
-from typing import Any
+from typing import Any, TypeAlias
 
 from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
 from polycore.kernels.cpu.simd.lanes import Lanes, convert, element_of, width_of
+
+Pointer: TypeAlias = Any  # Numba's CPointer, which exists only in compiled code
 
 ALIGNMENT = 512  # bytes; at least the size of the widest value
 _PANEL_BYTES = 8192  # leaves most of the first-level cache to the slots
@@ -113,7 +115,7 @@ def keep_rolled(typing: Any, pointer: Any) -> Any:
 
 
 @intrinsic
-def spread(typing: Any, pointer: Any, number: Any) -> Any:
+def broadcast(typing: Any, pointer: Any, number: Any) -> Any:
     """`number` as a value of the kind at `pointer`."""
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:

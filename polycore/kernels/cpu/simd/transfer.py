@@ -16,11 +16,11 @@ from polycore.kernels.cpu.simd.blocks import block_move, number_move, side_of
 from polycore.kernels.cpu.simd.lanes import Lanes
 from polycore.kernels.cpu.simd.pointers import (
     advance,
+    broadcast,
     keep_rolled,
     numbers,
     pointer_to,
     smaller,
-    spread,
 )
 
 # Inner functions own no memory, and reference counting would cost more than a small tile.
@@ -82,7 +82,7 @@ def _tile_move(reading: bool, stored: Any, height: int) -> Callable[..., None]:
         row_step, column_step = matrix.strides[0] // size, matrix.strides[1] // size
         if reading and rows < height:
             for at in range(count):
-                tile[at] = spread(tile, 0.0)
+                tile[at] = broadcast(tile, 0.0)
         # A last block that is not whole overlaps the one before it.
         last = rows - side
         if last >= 0 and row_step == 1:
@@ -132,7 +132,7 @@ def _tile_move(reading: bool, stored: Any, height: int) -> Callable[..., None]:
             for at in range(count):
                 lanes = numbers(advance(tile, at))
                 number(advance(first, at * column_step), lanes)
-                tile[at] = spread(tile, lanes[0])
+                tile[at] = broadcast(tile, lanes[0])
         else:
             for at in range(count):
                 lanes = numbers(advance(tile, at))

@@ -31,7 +31,7 @@ class Tables(NamedTuple):
     n_slots: int
     recurrence: np.ndarray
     mapping: np.ndarray
-    scaling: np.ndarray  # no columns if there is none
+    scaling: np.ndarray  # see `polycore.kernels.cpu.scaling`
 
 
 def make_steps(plan: Plan, panel: int) -> np.ndarray:

@@ -1,0 +1,200 @@
+"""Derivatives along directions, whose number and orders are data.
+
+Each subset of the directions, taken as a bit mask, has a *plane*: the slots differentiated along
+those directions. The empty subset's is the slots themselves. A product's plane follows from
+Leibniz's rule. A factor holds one input, so its plane is a plain derivative, its *slope* of that
+order, times that input's entries in the directions, its *seed*.
+
+Scratch memory holds the planes, then the slopes of order 1, 2, ..., then each subset's seeds.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from polycore.kernels.cpu.simd.lanes import (
+    times_unless_either_is_zero,
+    times_unless_zero,
+)
+from polycore.kernels.cpu.simd.pointers import Pointer, advance, broadcast, keep_rolled, pointer_to
+from polycore.kernels.cpu.slots import compiled, inlined, pull_run, read_inputs
+from polycore.kernels.cpu.steps import Tables
+from polycore.terms.plan import ONE, Plan
+
+
+class Planes(NamedTuple):
+    """The layout of a call with directions. Sizes and places count values."""
+
+    subsets: int
+    highest: int  # order of the slopes
+    input_slots: int  # with that of 1
+    factor_slots: int
+    slopes: int
+    seeds: int
+    end: int
+
+
+class Directions(NamedTuple):
+    vectors: tuple[np.ndarray, ...]
+    orders: Pointer  # by subset, the sum of its directions' orders
+    planes: Planes
+
+
+def make_planes(plan: Plan, orders: tuple[int, ...], is_pulled: bool) -> np.ndarray:
+    """One row: the `Planes`, and then the order of each subset."""
+    totals = [0]
+    for order in orders:
+        totals += [total + order for total in totals]
+    count, highest = len(totals), totals[-1] + is_pulled
+    inputs, factors, slopes = 1 + len(plan.inputs), 1 + len(plan.factors), count * plan.n_slots
+    seeds = slopes + highest * factors
+    planes = Planes(count, highest, inputs, factors, slopes, seeds, seeds + count * inputs)
+    return np.array([[*planes, *totals]], np.int64)
+
+
+@inlined
+def _slopes(slots: Pointer, planes: Planes, order: int) -> Pointer:
+    return advance(slots, planes.slopes + (order - 1) * planes.factor_slots if order else 0)
+
+
+@inlined
+def _seeds(slots: Pointer, planes: Planes, subset: int) -> Pointer:
+    return advance(slots, planes.seeds + subset * planes.input_slots)
+
+
+@inlined
+def _fill_slopes(slots: Pointer, planes: Planes, order: int, tables: Tables) -> None:
+    """The recurrence, differentiated `order` times by t."""
+    own, lower = _slopes(slots, planes, order), _slopes(slots, planes, order - 1)
+    own[ONE], slot = broadcast(slots, 0.0), planes.input_slots
+    for i in range(1, slot):
+        own[i] = broadcast(slots, order == 1)
+    multiple = broadcast(slots, order)
+    for at in range(tables.recurrence_start, tables.helpers_start):
+        t, last, before, degree, length = tables.steps[at]
+        weights = pointer_to(tables.recurrence, degree, 0)
+        growth, decay = weights[0], broadcast(slots, weights[1])
+        for i in range(length):
+            rise = times_unless_zero(own[last + i], slots[t + i]) + lower[last + i] * multiple
+            fall = times_unless_zero(decay, own[before + i * (degree > 2)])
+            own[slot + i] = rise * growth - fall
+        slot += length
+
+
+@inlined
+def _fill_seeds(
+    slots: Pointer, directions: Directions, row: int, rows: int, tables: Tables
+) -> None:
+    planes, gains = directions.planes, tables.mapping
+    for at in range(len(directions.vectors)):
+        single = 1 << at
+        if single == planes.subsets:
+            break
+        own = _seeds(slots, planes, single)
+        read_inputs(own, directions.vectors[at], row, rows, tables)
+        for _ in range(directions.orders[single]):
+            for i in range(gains.shape[1]):
+                own[1 + i] = own[1 + i] * gains[2, i]
+        for subset in range(1, single):
+            others, both = _seeds(slots, planes, subset), _seeds(slots, planes, single + subset)
+            for i in range(1, planes.input_slots):
+                both[i] = times_unless_either_is_zero(own[i], others[i])
+
+
+@compiled
+def push(
+    slots: Pointer, n_slots: int, subset: int, step: Pointer, count: int, target: Pointer
+) -> Pointer:
+    """One plane of `multiply`. A zero derivative also silences NaN and infinity."""
+    keep_rolled(slots)
+    plane = advance(slots, subset * n_slots)
+    while count > 0:
+        left, right, length = step[0].left, step[0].right, step[0].length
+        factor, slope = slots[left], plane[left]
+        rests, rest_slopes = advance(slots, right), advance(plane, right)
+        for i in range(length):
+            target[i] = times_unless_zero(slope, rests[i]) + times_unless_zero(
+                rest_slopes[i], factor
+            )
+        part = subset - 1 & subset if left != ONE else 0
+        while part:
+            slope = slots[part * n_slots + left]
+            rest_slopes = advance(slots, (subset - part) * n_slots + right)
+            for i in range(length):
+                target[i] = target[i] + times_unless_either_is_zero(slope, rest_slopes[i])
+            part = part - 1 & subset
+        target, count, step = advance(target, length), count - length, advance(step, 1)
+    return step
+
+
+@compiled
+def fill_planes(
+    slots: Pointer, directions: Directions, row: int, rows: int, tables: Tables
+) -> None:
+    """Fills all but the first, which holds the slots already."""
+    keep_rolled(slots)
+    planes, n_slots = directions.planes, tables.n_slots
+    for order in range(1, planes.highest + 1):
+        _fill_slopes(slots, planes, order, tables)
+    _fill_seeds(slots, directions, row, rows, tables)
+    for subset in range(1, planes.subsets):
+        plane, seeds = advance(slots, subset * n_slots), _seeds(slots, planes, subset)
+        slopes, slot = _slopes(slots, planes, directions.orders[subset]), planes.input_slots
+        plane[ONE] = broadcast(slots, 0.0)
+        for i in range(1, slot):
+            plane[i] = times_unless_zero(slopes[i], seeds[i])
+        for at in range(tables.recurrence_start, tables.helpers_start):
+            t, length = tables.steps[at].left, tables.steps[at].length
+            for i in range(length):
+                plane[slot + i] = times_unless_zero(seeds[t + i], slopes[slot + i])
+            slot += length
+        helpers = advance(tables.steps, tables.helpers_start)
+        push(slots, n_slots, subset, helpers, n_slots - slot, advance(plane, slot))
+
+
+@compiled
+def pull_plane(
+    slots: Pointer,
+    adjoints: Pointer,
+    n_slots: int,
+    subset: int,
+    step: Pointer,
+    count: int,
+    cotangents: Pointer,
+) -> Pointer:
+    """The transposed derivative of `push`. The adjoints have a plane for each subset too."""
+    keep_rolled(slots)
+    while count > 0:
+        left, right, length = step[0].left, step[0].right, step[0].length
+        part = subset if left != ONE else 0
+        while part >= 0:
+            own, other = part * n_slots + left, (subset - part) * n_slots + right
+            pull_run(slots, adjoints, own, other, length, cotangents)
+            part = part - 1 & subset if part else -1
+        cotangents, count, step = advance(cotangents, length), count - length, advance(step, 1)
+    return step
+
+
+@compiled
+def pull_planes(slots: Pointer, adjoints: Pointer, directions: Directions, tables: Tables) -> int:
+    """As `pull_helpers`, and then moves the other planes' adjoints to the inputs of the first."""
+    keep_rolled(slots)
+    planes, n_slots = directions.planes, tables.n_slots
+    slot = n_slots
+    for at in range(tables.outputs_start - 1, tables.helpers_start - 1, -1):
+        step, length = advance(tables.steps, at), tables.steps[at].length
+        slot -= length
+        for subset in range(planes.subsets):
+            cotangents = advance(adjoints, subset * n_slots + slot)
+            pull_plane(slots, adjoints, n_slots, subset, step, length, cotangents)
+    for subset in range(1, planes.subsets):
+        plane, seeds = advance(adjoints, subset * n_slots), _seeds(slots, planes, subset)
+        slopes, slot = _slopes(slots, planes, directions.orders[subset] + 1), planes.input_slots
+        for at in range(tables.recurrence_start, tables.helpers_start):
+            t, length = tables.steps[at].left, tables.steps[at].length
+            for i in range(length):
+                slope = times_unless_zero(seeds[t + i], slopes[slot + i])
+                share = times_unless_zero(slope, plane[slot + i])
+                adjoints[t + i] = adjoints[t + i] + share
+            slot += length
+    return planes.factor_slots

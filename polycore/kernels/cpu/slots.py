@@ -1,0 +1,140 @@
+"""The plan on a tile's slots: filling them, multiplying them, and the transposes of both."""
+
+import numpy as np
+from numba import njit
+from numba.extending import register_jitable
+
+from polycore.kernels.cpu.simd.lanes import plus, times
+from polycore.kernels.cpu.simd.pointers import (
+    Pointer,
+    advance,
+    broadcast,
+    keep_rolled,
+    numbers,
+    pointer_to,
+    width,
+)
+from polycore.kernels.cpu.simd.transfer import JIT_OPTIONS, read
+from polycore.kernels.cpu.steps import Tables
+
+compiled = register_jitable(**JIT_OPTIONS)
+# LLVM optimizes a function again in every caller above it, so the outer ones are pasted in instead.
+inlined = njit(inline="always")
+
+
+@compiled
+def clear(values: Pointer, count: int) -> None:
+    for i in range(count):
+        values[i] = broadcast(values, 0.0)
+
+
+@compiled
+def silence_padding(values: Pointer, count: int, rows: int) -> None:
+    """Zeroes the lanes that a ragged last tile has no rows for."""
+    for lane in range(rows, width(values)):
+        for i in range(count):
+            numbers(advance(values, i))[lane] = 0.0
+
+
+@inlined
+def read_inputs(slots: Pointer, x: np.ndarray, row: int, rows: int, tables: Tables) -> int:
+    """Fills slots 1, 2, ... from x, and returns the next free slot."""
+    slot = 1
+    for at in range(1, tables.recurrence_start):
+        step = tables.steps[at]
+        read(x, row, rows, step.left, step.length, advance(slots, slot))
+        slot += step.length
+    return slot
+
+
+@compiled
+def multiply(slots: Pointer, step: Pointer, count: int, target: Pointer) -> Pointer:
+    """Fills `count` values from the runs that `step` points at, and returns the next step."""
+    keep_rolled(slots)
+    while count > 0:
+        left, right, length = slots[step[0].left], advance(slots, step[0].right), step[0].length
+        for i in range(length):
+            target[i] = left * right[i]
+        target, count, step = advance(target, length), count - length, advance(step, 1)
+    return step
+
+
+@inlined
+def fill_slots(slots: Pointer, x: np.ndarray, row: int, rows: int, tables: Tables) -> None:
+    slots[0] = broadcast(slots, 1.0)
+    slot, mapping = read_inputs(slots, x, row, rows, tables), tables.mapping
+    for i in range(mapping.shape[1]):
+        slots[1 + i] = (slots[1 + i] - mapping[0, i] - mapping[1, i]) * mapping[2, i]
+    for at in range(tables.recurrence_start, tables.helpers_start):
+        step = tables.steps[at]
+        t, last = advance(slots, step.left), advance(slots, step.right)
+        target, weights = advance(slots, slot), pointer_to(tables.recurrence, step.degree, 0)
+        growth, decay = weights[0], weights[1]
+        if decay == 0:  # plain powers, where 0 * infinity must not appear
+            for i in range(step.length):
+                target[i] = t[i] * last[i]
+        else:
+            before, stride = advance(slots, step.before), step.degree > 2
+            for i in range(step.length):
+                target[i] = t[i] * last[i] * growth - before[i * stride] * decay
+        slot += step.length
+    helpers = advance(tables.steps, tables.helpers_start)
+    multiply(slots, helpers, tables.n_slots - slot, advance(slots, slot))
+
+
+@inlined
+def pull_run(
+    slots: Pointer, adjoints: Pointer, left: int, right: int, length: int, cotangents: Pointer
+) -> None:
+    """Adds the cotangents of one run of products to the adjoints of their two sides."""
+    factor, rests, rest_adjoints = slots[left], advance(slots, right), advance(adjoints, right)
+    total = broadcast(slots, 0.0)
+    for i in range(length):
+        cotangent = cotangents[i]
+        total = plus(total, times(cotangent, rests[i]))
+        rest_adjoints[i] = plus(rest_adjoints[i], times(cotangent, factor))
+    adjoints[left] = adjoints[left] + total
+
+
+@compiled
+def pull(
+    slots: Pointer, adjoints: Pointer, step: Pointer, count: int, cotangents: Pointer
+) -> Pointer:
+    """The transposed derivative of `multiply`."""
+    keep_rolled(slots)
+    while count > 0:
+        length = step[0].length
+        pull_run(slots, adjoints, step[0].left, step[0].right, length, cotangents)
+        cotangents, count, step = advance(cotangents, length), count - length, advance(step, 1)
+    return step
+
+
+@inlined
+def pull_helpers(slots: Pointer, adjoints: Pointer, tables: Tables) -> int:
+    """Moves the helpers' adjoints to the factors, and returns the first helper's slot."""
+    slot = tables.n_slots
+    for at in range(tables.outputs_start - 1, tables.helpers_start - 1, -1):
+        length = tables.steps[at].length
+        slot -= length
+        pull(slots, adjoints, advance(tables.steps, at), length, advance(adjoints, slot))
+    return slot
+
+
+@inlined
+def pull_factors(slots: Pointer, adjoints: Pointer, end: int, tables: Tables) -> None:
+    """Runs the recurrence backwards, from the factors before slot `end` to the inputs."""
+    slot = end
+    for at in range(tables.helpers_start - 1, tables.recurrence_start - 1, -1):
+        t, last, before, degree, length = tables.steps[at]
+        weights = pointer_to(tables.recurrence, degree, 0)
+        growth, decay = weights[0], weights[1]
+        slot -= length
+        cotangents = advance(adjoints, slot)
+        for i in range(length):
+            share = cotangents[i] * growth
+            adjoints[t + i] = plus(adjoints[t + i], times(share, slots[last + i]))
+            adjoints[last + i] = plus(adjoints[last + i], times(share, slots[t + i]))
+        for i in range(length if decay != 0 and degree > 2 else 0):
+            adjoints[before + i] = adjoints[before + i] - cotangents[i] * decay
+    for i in range(tables.mapping.shape[1]):
+        adjoints[1 + i] = adjoints[1 + i] * tables.mapping[2, i]
