@@ -1,0 +1,224 @@
+"""A freed output's memory is reused, but only when nothing can see it, and it is not hoarded."""
+
+import errno
+import gc
+import mmap
+import pickle
+import re
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+from polycore.arrays import memory
+from tests.processes import run_python
+
+MB = 2**20
+
+
+@pytest.fixture(autouse=True)
+def empty_pool(monkeypatch):
+    """Its clock is slow, so that a busy machine does not make buffers expire."""
+    memory.release()
+    monkeypatch.setattr(memory, "_pool", memory._Pool())
+    monkeypatch.setattr(memory, "_TICK", 30)
+    yield
+    memory.release()
+
+
+def filled(value, megabytes=8):
+    array = memory.empty((megabytes * MB // 4096, 1024), np.float32)
+    array.fill(value)
+    return array
+
+
+def system_says(field):
+    """In MB, of this process."""
+    return (
+        int(re.search(rf"{field}: *(\d+)", Path("/proc/self/smaps_rollup").read_text())[1]) / 1024
+    )
+
+
+def is_reused(megabytes=8):
+    """Fresh pages hold zeros."""
+    return bool(memory.empty((megabytes * MB,), np.uint8).any())
+
+
+@pytest.mark.parametrize("order", "CF")
+@pytest.mark.parametrize("shape", [(0, 3), (5, 3), (1001, 1051), (3, 7, 100_003)])
+def test_it_acts_as_numpy_empty(shape, order):
+    array, plain = memory.empty(shape, "f4", order), np.empty(shape, "f4", order)
+    assert (type(array), array.dtype, array.strides) == (np.ndarray, plain.dtype, plain.strides)
+    assert array.nbytes < memory.LARGE_BYTES or array.ctypes.data % 64 == 0
+    array.flags.writeable = False
+    array.flags.writeable = True
+    array[...] = 3
+    np.testing.assert_array_equal(pickle.loads(pickle.dumps(array)), np.full(shape, 3))
+
+
+def test_too_large_an_output_raises_memory_error():
+    with pytest.raises(MemoryError):
+        memory.empty((2**30, 2**26), np.float64)
+
+
+def test_a_buffer_serves_a_similar_size_only():
+    filled(1, 20)
+    assert [is_reused(megabytes) for megabytes in (8, 30, 20, 17)] == [False, False, True, True]
+
+
+HOLDERS = {
+    "slice": lambda array: array[5:, ::2].T,
+    "other dtype": lambda array: array.view(np.int8)[1:].view(np.float32),
+    "base": lambda array: array.base.view(np.float32),
+    "memoryview": memoryview,
+    "pickle buffer": pickle.PickleBuffer,
+    "tensor": lambda array: torch.from_numpy(array)[3:].detach(),
+    "storage": lambda array: torch.empty(0).set_(torch.from_numpy(array).untyped_storage()),
+    "DLPack": torch.from_dlpack,
+    "DLPack and back": lambda array: np.from_dlpack(torch.from_dlpack(array)),
+}
+
+
+@pytest.mark.parametrize("hold", HOLDERS.values(), ids=HOLDERS)
+def test_nothing_is_reused_while_it_can_be_seen(hold):
+    holder = hold(filled(1))
+    assert not is_reused()
+    filled(2)
+    assert (np.asarray(holder) == 1).all()
+    memory.release()
+    del holder
+    assert is_reused()
+
+
+def test_a_capsule_that_nobody_has_opened_holds_its_memory():
+    capsule = filled(1).__dlpack__()
+    filled(2)
+    assert (torch.from_dlpack(capsule) == 1).all()
+
+
+def test_an_object_that_reads_its_array_while_being_collected():
+    seen = []
+
+    class Cycle:
+        def __del__(self):
+            filled(2)
+            seen.append(self.array.max())
+
+    array, cycle = filled(1), Cycle()
+    cycle.array, cycle.itself = array, cycle
+    del array, cycle
+    gc.collect()
+    assert seen == [1]
+
+
+def test_threads_never_share_a_buffer():
+    """Each is also freed by another thread than the one that asked for it."""
+    with ThreadPoolExecutor(4) as pool:
+        for _ in range(20):
+            for value, array in enumerate(pool.map(filled, range(6))):
+                assert array.min() == array.max() == value
+
+
+def test_a_fork_shares_nothing_and_keeps_its_own_pool():
+    run_python(
+        """
+        import os, time, numpy as np
+        from polycore.arrays import memory
+        def filled(value):
+            array = memory.empty((2**21,), "f4")
+            was, array[:] = array[0], value
+            return array, was
+        (mine, _), (yours, _) = filled(1), filled(2)
+        filled(3)
+        (from_parent, to_child), child = os.pipe(), os.fork()
+        if not child:
+            os.read(from_parent, 1)
+            del yours
+            results = [(mine == 1).all(), filled(5)[1], filled(6)[1]]
+            time.sleep(3)
+            os._exit([*results, filled(7)[1]] != [True, 0, 5, 0])
+        del mine
+        assert filled(4)[1] == 1
+        os.write(to_child, b"x")
+        assert os.waitpid(child, 0)[1] == 0 and (yours == 2).all()
+        """
+    )
+
+
+def test_what_is_kept_is_bounded_and_the_system_may_take_it():
+    before = system_says("Rss")
+    arrays = [filled(1, 60) for _ in range(6)]
+    del arrays
+    filled(1, 258)
+    assert 230 < system_says("LazyFree") <= system_says("Rss") - before + 8 < 256
+
+
+def test_a_buffer_goes_when_calls_stop_needing_it(monkeypatch):
+    monkeypatch.setattr(memory, "_TICK", 0.2)
+    before, held = system_says("Rss"), filled(1, 100)
+    filled(1, 200)
+    for _ in range(50):  # calls of another size go on
+        filled(1), time.sleep(0.02)
+    assert system_says("Rss") - before < 100 + 30
+    time.sleep(1)
+    del held
+    assert system_says("Rss") - before < 6
+
+
+def test_kept_memory_gives_way_to_a_larger_output():
+    run_python(
+        """
+        import resource, psutil
+        from polycore.arrays import memory
+        memory.empty((200 * 2**20,), "u1")
+        room = psutil.Process().memory_info().vms + 150 * 2**20
+        resource.setrlimit(resource.RLIMIT_AS, (room, room))
+        memory.empty((250 * 2**20,), "u1")
+        """
+    )
+
+
+@pytest.mark.parametrize("lacks", ["MADV_FREE", "a kernel that knows it", "mappings", "threads"])
+def test_a_system_without_the_means_allocates_afresh(lacks, monkeypatch):
+    def fail(error):
+        def call(*_):
+            raise error
+
+        return call
+
+    if lacks == "MADV_FREE":
+        monkeypatch.delattr(mmap, "MADV_FREE")
+    elif lacks == "mappings":
+        monkeypatch.setattr(mmap, "mmap", fail(OSError(errno.ENOMEM, "too many mappings")))
+    elif lacks == "threads":
+        monkeypatch.setattr("threading.Thread.start", fail(RuntimeError("no more threads")))
+    else:
+        monkeypatch.setattr(mmap, "MADV_FREE", 9999)
+        monkeypatch.setattr(mmap, "MADV_HUGEPAGE", 9999)
+    assert filled(1, 40).ctypes.data % 64 == 0
+    assert not is_reused(40)
+
+
+def test_dask_workers_with_a_memory_limit_keep_nothing():
+    """A worker frees arrays to get under its limit, and is killed if that does not help."""
+    code = """
+        import psutil
+        from distributed import Client
+        def growth():
+            from polycore.arrays import memory
+            memory._TICK = 30
+            before = psutil.Process().memory_info().rss
+            for megabytes in (40, 60, 90):
+                memory.empty((megabytes * 2**20,), "u1").fill(1)
+            return (psutil.Process().memory_info().rss - before) // 2**20
+        options = {"memory_limit": "400MB", "host": "127.0.0.1", "dashboard_address": None}
+        here = growth()
+        with Client(n_workers=1, **options) as client:
+            print(here, client.submit(growth).result())
+    """
+    here, on_the_worker = map(int, run_python(code).split())
+    assert here > 180
+    assert on_the_worker < 10
