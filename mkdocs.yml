@@ -27,14 +27,7 @@ nav:
   - examples/index.md
   - Benchmarks:
       - benchmarks/index.md
-      - benchmarks/numpy.md
-      - benchmarks/torch.md
-      - benchmarks/keras.md
-      - benchmarks/sklearn.md
-      - benchmarks/dask.md
-      - benchmarks/cluster.md
-      - benchmarks/conditions.md
-      - benchmarks/sweep.md
+      - benchmarks/cpu.md
       - benchmarks/gpu.md
   - api.md
   - architecture.md

@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 import numba
 import numpy as np
 
-from benchmarks.timing import Call, Case
+from benchmarks.cases import Case
+from benchmarks.timing import Call
 
 Form = Callable[[Any], Any]
 _MOST_SLICES = 80  # beyond this, compiling the levels form takes minutes
@@ -65,7 +66,8 @@ def plain_forms(case: Case, library: Library, is_compiled: bool = False) -> dict
     def gather(x: Any) -> Any:
         return product(library.concatenate([library.ones_like(x[..., :1]), x]))
 
-    if case.extra or (is_compiled and case.inputs * (case.degree - 1) > _MOST_SLICES):
+    # With no slices, a compiler hands back x itself, which is no new array.
+    if case.extra or (is_compiled and not 0 < case.inputs * (case.degree - 1) <= _MOST_SLICES):
         return {"gather": gather}
     starts = [
         [sum(len(term) == degree and term[0] < j for term in terms) for j in range(case.inputs)]

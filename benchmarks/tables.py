@@ -1,87 +1,65 @@
-"""Markdown tables of results, with the hardware that they were measured on."""
+"""The kinds of table that a suite can hold. Each measures itself into a record of plain data."""
 
-import os
-import platform
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import suppress
-from importlib import metadata
-from pathlib import Path
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
 
-from benchmarks.timing import Case, Contest, Result, race
-
-FOLDER = Path(__file__).parent.parent / "docs" / "benchmarks"
-_PACKAGES = "numpy", "numba", "torch", "jax", "tensorflow", "scikit-learn", "dask"
+from benchmarks.records import Record
+from benchmarks.timing import Contest, check, race
 
 
-class Work(NamedTuple):
+class Settings(NamedTuple):
+    seed: int
+    cases: int
+    is_timed: bool
+
+
+class Race(NamedTuple):
+    """polycore beside its rivals, on each of a few cases."""
+
     title: str
-    contest: Callable[[Case], Contest]
-    cases: Iterable[Case]
-    ratio: float  # the target: so many times the fastest rival's speed
-    of_floor: float = 0  # or, if given, within this many times the floor
+    contest: Callable[[Any], Contest]
+    cases: Sequence[Any]  # anything whose `str` describes it, usually a `Case`
+    ratio: float = 0  # the target: so many times the fastest rival's speed
+    seconds: float = 0  # or a target in time
+    first_call: float = 0  # the target for a call on fresh memory: so many times the floor
+    bar: str = ""  # its label in the chart, if it belongs there
+    note: str = ""
+
+    def measure(self, settings: Settings) -> Record:
+        rows = (_row(case, self.contest(case), settings, self.first_call) for case in self.cases)
+        fields = {name: getattr(self, name) for name in self._field_defaults}
+        return {"kind": "race", "title": self.title, **fields, "rows": list(rows)}
 
 
-def duration(seconds: float) -> str:
-    if seconds >= 1:
-        return f"{seconds:.3g} s"
-    return f"{seconds * 1e3:.3g} ms" if seconds >= 1e-4 else f"{seconds * 1e6:.3g} µs"
+class Sweep(NamedTuple):
+    """Races on random cases. `draw(seed, count)` gives each one's description and contest."""
+
+    title: str
+    draw: Callable[[int, int], Iterable[tuple[str, Contest]]]
+
+    def measure(self, settings: Settings) -> Record:
+        rows = [_row(*each, settings) for each in self.draw(settings.seed, settings.cases)]
+        return {"kind": "sweep", "title": self.title, "seed": settings.seed, "rows": rows}
 
 
-def verdict(is_met: bool) -> str:
-    return "met" if is_met else "**missed**"
+class Figures(NamedTuple):
+    """Any other measurements: `rows()` gives numbers, text, and booleans for targets met.
+
+    `columns` has each heading with a format such as "{:.2f}×", or "seconds", or "" for no format.
+    """
+
+    title: str
+    columns: dict[str, str]
+    rows: Callable[[], Iterable[Sequence[float | str | bool | None]]]
+    note: str = ""
+
+    def measure(self, settings: Settings) -> Record:
+        # NumPy's scalars are no JSON.
+        rows = [[c.item() if hasattr(c, "item") else c for c in row] for row in self.rows()]
+        return {"kind": "figures", **self._asdict(), "rows": rows}
 
 
-def row(*cells: object) -> str:
-    return "| " + " | ".join(map(str, cells)) + " |"
-
-
-def header(*cells: str) -> list[str]:
-    return [row(*cells), "|" + "---|" * len(cells)]
-
-
-def result_cells(result: Result) -> list[str]:
-    return [
-        duration(result.ours),
-        f"{duration(result.theirs)} ({result.rival})",
-        f"{result.ratio:.2f}×",
-    ]
-
-
-def table(work: Work) -> Iterator[str]:
-    floor = f", or within {work.of_floor:g}× of the floor" if work.of_floor else ""
-    yield f"\n## {work.title}\n\nTarget: {work.ratio:.3g}× the fastest rival's speed{floor}.\n"
-    yield from header(
-        "Case", "polycore", "Fastest rival", "Speed-up", *["Over the floor"] * bool(floor), "Target"
-    )
-    for case in work.cases:
-        result = race(work.contest(case))
-        over = [result.ours / result.floor] if floor and result.floor else []
-        is_met = result.ratio >= work.ratio or any(each <= work.of_floor for each in over)
-        cells = [f"{each:.2f}×" for each in over] or ["not measured"] * bool(floor)
-        yield row(case, *result_cells(result), *cells, verdict(is_met))
-
-
-def write_page(name: str, title: str, lines: Iterable[str], hardware: str = "") -> None:
-    versions = []
-    for package in _PACKAGES:
-        with suppress(metadata.PackageNotFoundError):
-            versions.append(f"{package} {metadata.version(package)}")
-    page = [
-        f"# {title}\n\nWritten by `python -m benchmarks {name}`; see [the method](index.md). "
-        f"{hardware or _processor()}; Python {platform.python_version()}, {', '.join(versions)}."
-    ]
-    for line in lines:
-        print(line, flush=True)
-        page.append(line)
-    FOLDER.mkdir(exist_ok=True)
-    (FOLDER / f"{name}.md").write_text("\n".join(page) + "\n", encoding="utf-8")
-
-
-def _processor() -> str:
-    name = platform.processor()
-    with suppress(OSError, IndexError):
-        name = (
-            Path("/proc/cpuinfo").read_text().split("model name")[1].splitlines()[0].strip("\t: ")
-        )
-    return f"{os.cpu_count()} cores of {name}"
+def _row(case: object, contest: Contest, settings: Settings, first_call: float = 0) -> Record:
+    check(contest)
+    times = race(contest, bool(first_call))._asdict() if settings.is_timed else {}
+    return {"case": str(case), **{name: value for name, value in times.items() if value}}

@@ -1,68 +1,25 @@
-"""Contestants take turns, every result is checked, and allocation is inside the timing."""
+"""Contestants take turns, every result is checked, and allocating and freeing are both timed."""
 
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from tests import oracle
+from polycore.arrays import memory
 
 Call = Callable[[], Any]
 CHECKED_ROWS = 3
 AFTER_BLAS = 0.13  # OpenBLAS spins for this long
-_ATTEMPTS, _ROUNDS, _SHORTEST_TURN = 3, 9, 2e-3
-
-
-class Case(NamedTuple):
-    rows: int
-    inputs: int
-    degree: int
-    dtype: str = "float32"
-    order: str = "C"
-    extra: tuple[tuple[str, Any], ...] = ()  # options of the basis
-
-    @property
-    def options(self) -> dict[str, Any]:
-        extra = dict(self.extra)
-        return extra if "terms" in extra else {"degree": self.degree, **extra}
-
-    @property
-    def terms(self) -> list[tuple[int, ...]]:
-        return _list_terms(self._replace(rows=0))
-
-    @property
-    def suits_scikit_learn(self) -> bool:
-        return self.options.keys() <= {"degree", "include_bias", "interaction_only"}
-
-    def points(self) -> np.ndarray:
-        return np.asarray(self.random(self.inputs), order=self.order)  # type: ignore[call-overload]
-
-    def random(self, width: int, seed: int = 0) -> np.ndarray:
-        """Far enough from zero that no power is subnormal."""
-        values = np.random.default_rng(seed).random((self.rows, width), np.float32)
-        return (0.5 + values / 2).astype(self.dtype, copy=False)
-
-    def __str__(self) -> str:
-        options = (f"{len(v)} terms" if k == "terms" else f"{k}={v}" for k, v in self.extra)
-        notes = [self.dtype, *["x in order F"] * (self.order == "F"), *options]
-        return f"({self.rows}, {self.inputs}, {self.degree}) {', '.join(notes)}"
-
-
-@lru_cache(maxsize=4)
-def _list_terms(case: Case) -> list[tuple[int, ...]]:
-    return oracle.list_terms(case.inputs, **case.options)
+_ROUNDS, _SHORTEST_TURN, _SLOW = 5, 6e-3, 0.15  # times are in seconds
 
 
 def wall_clock(call: Call, repeats: int) -> float:
     start = time.perf_counter()
     for _ in range(repeats):
-        result = call()
-    elapsed = time.perf_counter() - start
-    del result  # freeing is not part of a call
-    return elapsed / repeats
+        call()
+    return (time.perf_counter() - start) / repeats
 
 
 @dataclass
@@ -77,17 +34,23 @@ class Contest:
 
 
 class Result(NamedTuple):
+    """Seconds for a call."""
+
     ours: float
-    rival: str
-    theirs: float
-    floor: float | None
-
-    @property
-    def ratio(self) -> float:
-        return self.theirs / self.ours
+    rivals: dict[str, float]
+    first_call: float | None = None
+    floor: float | None = None
 
 
-def _check(name: str, result: Any, expected: np.ndarray) -> None:
+def check(contest: Contest) -> None:
+    """Calls every contestant once, which also compiles it, and compares the results."""
+    for name, call in {"polycore": contest.ours, **contest.rivals}.items():
+        result = call()
+        if contest.expected is not None and name not in contest.unchecked:
+            _compare(name, result, contest.expected)
+
+
+def _compare(name: str, result: Any, expected: np.ndarray) -> None:
     head = result[: len(expected)]
     if hasattr(head, "toarray"):
         head = head.toarray()
@@ -99,40 +62,44 @@ def _check(name: str, result: Any, expected: np.ndarray) -> None:
         raise AssertionError(f"{name} is wrong by {error:.1e}")
 
 
-def race(contest: Contest) -> Result:
-    """Checks the contestants and times them; again, if the floor shows that the machine stalled."""
+def race(contest: Contest, with_first_call: bool = False) -> Result:
+    """Times a checked contest. Rivals three times slower than the best drop out after a trial."""
     calls = {"polycore": contest.ours, **contest.rivals}
-    for name, call in calls.items():
-        result = call()
-        if contest.expected is not None and name not in contest.unchecked:
-            _check(name, result, contest.expected)
-        del result
-    if contest.floor:
-        calls["floor"] = contest.floor
-        contest.floor()
-    for _ in range(_ATTEMPTS):
-        times = _times(contest, calls)
-        floor = times.pop("floor", None)
-        if floor is None or floor <= min(times.values()):
-            break
-        floor = None
-    ours = times.pop("polycore")
-    rival = min(times, key=times.__getitem__)
-    return Result(ours, rival, times[rival], floor)
-
-
-def _times(contest: Contest, calls: dict[str, Call]) -> dict[str, float]:
-    """Rivals three times slower than the best one drop out after a round."""
-    first = {name: min(contest.clock(call, 1) for _ in range(2)) for name, call in calls.items()}
-    best = min(first[name] for name in contest.rivals)
-    times: dict[str, list[float]] = {
-        name: [] for name in calls if name not in contest.rivals or first[name] <= 3 * best
+    trials = {name: _trial(contest, call) for name, call in calls.items()}
+    best = min(trials[name] for name in contest.rivals)
+    turns: dict[str, list[float]] = {
+        name: [] for name in calls if name == "polycore" or trials[name] <= 3 * best
     }
-    for _ in range(_ROUNDS if best < 0.3 else 3):
-        for name, turns in times.items():
+    for _ in range(_ROUNDS if best < _SLOW else 2):
+        for name, seconds in turns.items():
             time.sleep(contest.pause)
-            if first[name] < 0.02:
+            if trials[name] < 0.02:
                 calls[name]()
-            turns.append(contest.clock(calls[name], max(int(_SHORTEST_TURN / first[name]), 1)))
-    # The lower quartile, because a shared machine only ever adds time.
-    return {name: sorted(turns)[len(turns) // 4] for name, turns in times.items()}
+            seconds.append(contest.clock(calls[name], 1 + int(_SHORTEST_TURN / trials[name])))
+    times = {name: _typical(turns.get(name, [trial])) for name, trial in trials.items()}
+    fresh = _on_fresh_memory(contest.ours, contest.floor) if with_first_call else ()
+    return Result(times.pop("polycore"), times, *fresh)
+
+
+def _trial(contest: Contest, call: Call) -> float:
+    seconds = contest.clock(call, 1)
+    return seconds if seconds > _SLOW else min(seconds, *(contest.clock(call, 1) for _ in "12"))
+
+
+def _on_fresh_memory(ours: Call, floor: Call | None) -> tuple[float, ...]:
+    """Single calls, without the freeing, with no earlier output's memory left to reuse."""
+    if floor is None:
+        return ()
+    turns: dict[Call, list[float]] = {ours: [], floor: []}
+    for call in [ours, floor] * (2 * _ROUNDS):
+        memory.release()
+        start = time.perf_counter()
+        result = call()
+        turns[call].append(time.perf_counter() - start)
+        del result
+    return tuple(map(_typical, turns.values()))
+
+
+def _typical(seconds: list[float]) -> float:
+    """The lower quartile, because a shared machine only ever adds time. Four digits are plenty."""
+    return float(f"{sorted(seconds)[len(seconds) // 4]:.4g}")

@@ -1,4 +1,4 @@
-"""Randomly drawn cases, worst first: a search for inputs on which a rival wins."""
+"""Randomly drawn cases: a search for inputs on which a rival wins."""
 
 import itertools
 import math
@@ -10,12 +10,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import polycore
-from benchmarks import contests
-from benchmarks.tables import header, result_cells, row
-from benchmarks.timing import Case, Contest, race
+from benchmarks.cases import Case
+from benchmarks.suites import bench_keras, bench_numpy, bench_sklearn, bench_torch
+from benchmarks.tables import Sweep
+from benchmarks.timing import Contest
 
-_MOST_BYTES = 1e9
-_MOST_GATHERED_BYTES = 3e9  # the gather form holds a copy of the output for each degree
+_MOST_BYTES = 2.5e8
+_MOST_GATHERED_BYTES = 1e9  # the gather form holds a copy of the output for each degree
 _MOST_HALF_TERMS = 2000  # beyond this, sums overflow float16
 _FLOATS = ("float32", "float32", "float64", "float64")
 
@@ -28,20 +29,20 @@ class Operation(NamedTuple):
     most_bytes: float = _MOST_BYTES
 
 
-_STEP = partial(contests.keras_call, with_gradient=True)
+_IN_A_GRAPH = partial(bench_keras.keras_call, xla=(False,))
 OPERATIONS = {
-    "NumPy `expand`": Operation(contests.numpy_expand_beside_numpy),
-    "NumPy `jvp`": Operation(contests.numpy_jvp, _FLOATS),
-    "NumPy `vjp`": Operation(partial(contests.numpy_vjp, compile=False), _FLOATS),
-    "NumPy `evaluate`": Operation(contests.numpy_evaluate, _FLOATS),
-    "NumPy `Standardizer.update`": Operation(contests.numpy_update),
-    "torch forward": Operation(contests.torch_forward),
-    "torch forward and backward": Operation(contests.torch_step),
-    "Keras forward": Operation(contests.keras_call),
-    "Keras forward and gradient": Operation(_STEP),
-    "scikit-learn `transform`": Operation(contests.sklearn_transform),
-    "scikit-learn `transform`, order F": Operation(partial(contests.sklearn_transform, order="F")),
-    "scikit-learn `fit`": Operation(contests.sklearn_fit, ("float64",), False, 1000, 2e8),
+    "NumPy `expand`": Operation(partial(bench_numpy.numpy_expand, with_jax=False)),
+    "NumPy `jvp`": Operation(bench_numpy.numpy_jvp, _FLOATS),
+    "NumPy `vjp`": Operation(partial(bench_numpy.numpy_vjp, compile=False), _FLOATS),
+    "NumPy `evaluate`": Operation(bench_numpy.numpy_evaluate, _FLOATS),
+    "NumPy `Standardizer.update`": Operation(bench_numpy.numpy_update),
+    "torch forward": Operation(bench_torch.torch_forward),
+    "torch forward and backward": Operation(bench_torch.torch_step),
+    "Keras forward": Operation(_IN_A_GRAPH),
+    "Keras forward and gradient": Operation(partial(_IN_A_GRAPH, with_gradient=True)),
+    "scikit-learn `transform`": Operation(bench_sklearn.sklearn_transform),
+    "scikit-learn `transform`, order F": Operation(bench_sklearn.in_order_f),
+    "scikit-learn `fit`": Operation(bench_sklearn.sklearn_fit, ("float64",), False, 1000, 1e8),
 }
 
 
@@ -80,17 +81,13 @@ def _draw(random: np.random.Generator, operation: Operation) -> Case:
     return case._replace(rows=_log_uniform(random, most_bytes / width / np.dtype(dtype).itemsize))
 
 
-def lines(operations: dict[str, Operation], seed: int, count: int) -> Iterator[str]:
-    random, results = np.random.default_rng(seed), []
+def draw(operations: dict[str, Operation], seed: int, count: int) -> Iterator[tuple[str, Contest]]:
+    random = np.random.default_rng(seed)
     for name, operation in itertools.islice(itertools.cycle(operations.items()), count):
         case = _draw(random, operation)
-        result = race(operation.contest(case))
-        floor = f"{result.ours / result.floor:.2f}×" if result.floor else ""
-        results.append((result.ratio, row(name, case, *result_cells(result), floor)))
-        print(f"{len(results)}/{count} {results[-1][1]}", file=sys.stderr, flush=True)
-    losses = sum(ratio < 1 for ratio, _ in results)
-    yield f"\nSeed {seed}: a rival wins {losses} of {count} cases.\n"
-    yield from header(
-        "Operation", "Case", "polycore", "Fastest rival", "Speed-up", "Over the floor"
-    )
-    yield from (line for _, line in sorted(results))
+        print(name, case, file=sys.stderr, flush=True)
+        yield f"{name} at {case}", operation.contest(case)
+
+
+TITLE = "Random cases"
+TABLES = [Sweep("Random cases", partial(draw, OPERATIONS))]

@@ -1,0 +1,25 @@
+"""The suites. `bench_NAME.py` has a `TITLE`, and `TABLES` of the kinds in `benchmarks.tables`."""
+
+from typing import NamedTuple
+
+
+class Page(NamedTuple):
+    title: str
+    suites: list[str]
+
+
+PAGES = {
+    "cpu": Page(
+        "On the CPU",
+        [
+            "numpy",
+            "torch",
+            "keras",
+            "sklearn",
+            "dask",
+            "conditions",
+            "sweep",
+        ],
+    ),
+    "gpu": Page("On a GPU", ["gpu"]),
+}
