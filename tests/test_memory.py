@@ -13,6 +13,8 @@ import numpy as np
 import pytest
 import torch
 
+import polycore
+from polycore.adapters.sklearn import PolynomialFeatures
 from polycore.arrays import memory
 from tests.processes import run_python
 
@@ -91,6 +93,20 @@ def test_nothing_is_reused_while_it_can_be_seen(hold):
     memory.release()
     del holder
     assert is_reused()
+
+
+@pytest.mark.parametrize("name", ["NumPy", "order C", "order F"])
+def test_outputs_come_from_the_pool(name):
+    x = np.full((80_000, 4), 2, np.float32)
+    expand = {
+        "NumPy": polycore.Basis(4, 3).expand,
+        "order C": PolynomialFeatures(3).fit(x).transform,
+        "order F": PolynomialFeatures(3, order="F").fit(x).transform,
+    }[name]
+    last_terms = expand(x)[:, -1]
+    expand(x + 1)
+    assert (np.asarray(last_terms) == 8).all()
+    assert is_reused(10)
 
 
 def test_a_capsule_that_nobody_has_opened_holds_its_memory():

@@ -11,6 +11,7 @@ from sklearn.utils.validation import check_is_fitted
 
 from polycore import operations
 from polycore.adapters.sklearn import inputs
+from polycore.arrays import memory
 from polycore.arrays.numpy_input import floats
 from polycore.arrays.spaces import HOST
 from polycore.basis import Basis
@@ -94,7 +95,7 @@ class PolynomialFeatures(TransformerMixin, BaseEstimator):
         if not isinstance(X, np.ndarray):
             return self._transform_sparse(X)
         plan, X = self.basis_.plan, floats("X", X)
-        out = np.empty((len(X), plan.n_terms), X.dtype, "F" if self.order == "F" else "C")
+        out = memory.empty((len(X), plan.n_terms), X.dtype, "F" if self.order == "F" else "C")
         return operations.expand(HOST, Terms(plan, X), out)
 
     def _transform_sparse(self, X: Any) -> Any:

@@ -4,6 +4,7 @@ from typing import Protocol
 
 import numpy as np
 
+from polycore.arrays import memory
 from polycore.arrays.dtypes import USUAL_DTYPES
 from polycore.kernels.cpu.launch import CpuKernels
 from polycore.kernels.cpu.simd.storage import STORED_TYPES
@@ -33,7 +34,7 @@ class HostSpace:
     kernels: Kernels = CpuKernels()
 
     def empty(self, shape: tuple[int, ...], like: np.ndarray) -> np.ndarray:
-        return np.empty(shape, like.dtype)
+        return memory.empty(shape, like.dtype)
 
     def broadcast(self, array: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
         return np.broadcast_to(array, shape)
