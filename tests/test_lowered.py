@@ -1,12 +1,17 @@
 """The lowered form on NumPy's operations, against the oracle."""
 
+from collections import Counter
+from unittest import mock
+
 import numpy as np
-from hypothesis import given
+import pytest
+from hypothesis import assume, example, given, settings
 from hypothesis import strategies as st
 
 from polycore import Basis, lowered
 from polycore.derivatives import Call, Operand
 from polycore.kernels.interface import Direction
+from polycore.lowered import factors, products
 from tests import oracle
 from tests.oracle import assert_close
 from tests.strategies import bases, sample
@@ -32,13 +37,16 @@ class NumpyPrimitives(lowered.Primitives):
         return out
 
 
-settings = st.builds(
+any_primitives = st.builds(
     NumpyPrimitives, st.just("float64"), st.sampled_from([None, 1, 10**3, 10**7]), st.booleans()
 )
 
 
 @given(
-    bases(4, 4), settings, st.sampled_from([(), (1,), (2,), (3,), (1, 1), (1, 2)]), st.booleans()
+    bases(4, 4),
+    any_primitives,
+    st.sampled_from([(), (1,), (2,), (3,), (1, 1), (1, 2)]),
+    st.booleans(),
 )
 def test_every_call(case, primitives, orders, is_standardized):
     d, options = case
@@ -67,3 +75,42 @@ def test_a_deviation_whose_reciprocal_overflows():
     x, plan = np.array([[1e-155], [3e-155]]), Basis(1, (2, 2)).plan
     statistics = np.array([5e-310]), np.array([4e-310])
     assert_close(lowered.expand(NumpyPrimitives("float64"), plan, x, statistics), [[-1], [1]])
+
+
+@given(bases(5, 6), st.booleans())
+@example((3, {"terms": [(0, 1), (), (2, 2), (0,)]}), False)
+@example((2, {"terms": [(0,), ()]}), False)
+@example((4, {"degree": (2, 4), "include_bias": True}), True)
+@example((4, {"degree": (3, 3), "interaction_only": True}), False)
+@example((3, {"degree": (2, 2), "max_interaction": 1}), False)
+@settings(max_examples=200)
+def test_every_form_gives_the_terms_in_a_new_array(case, is_compiled):
+    d, options = case
+    plan, primitives, x = Basis(d, **options).plan, NumpyPrimitives("float64"), sample((3, d))
+    assume(plan.n_terms > options.get("include_bias", 0))
+    levels = factors.levels(primitives, plan, factors.mapped(primitives, plan, x))
+    for form in products.candidates(plan, is_compiled, keeps_inputs_apart=False):
+        terms = form.run(primitives, levels[: form.n_levels])
+        assert_close(terms, oracle.expand(x, **options))
+        assert not np.shares_memory(terms, x)
+
+
+def operations_of(basis, rows, is_compiled=False):
+    """How often each primitive is used."""
+    primitives = mock.Mock(wraps=NumpyPrimitives("float64"), dtype="float64")
+    primitives.rows, primitives.is_compiled = rows, is_compiled
+    lowered.expand(primitives, basis.plan, sample((1, basis.n_features)))
+    return Counter(call[0] for call in primitives.method_calls if call[0] != "alias")
+
+
+@pytest.mark.parametrize("rows", [None, 1, 10**6])
+@pytest.mark.parametrize("is_compiled", [False, True])
+def test_single_factors_need_no_gather(rows, is_compiled):
+    for basis in (Basis(32, 6, max_interaction=1, family="chebyshev"), Basis(1, 9), Basis(7, 1)):
+        assert operations_of(basis, rows, is_compiled) == {"concatenate": 1}
+
+
+@pytest.mark.parametrize("is_compiled", [False, True])
+def test_many_rows_are_sliced_unless_the_graph_would_be_huge(is_compiled):
+    assert "take" not in operations_of(Basis(10, 3), 10**5, is_compiled)
+    assert operations_of(Basis(1500, 2), 10**5, is_compiled).total() < 8

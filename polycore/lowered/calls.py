@@ -42,22 +42,27 @@ def expand(
     directions: Sequence[Direction] = (),
 ) -> Array:
     """The standardized terms, differentiated along the directions: (..., d) -> (..., P)."""
-    if not len(plan.inputs):
+    if plan.derived(_is_constant):
         terms = primitives.columns(primitives.with_ones([x]), 0, plan.n_terms)
         terms = terms * 0.0 if directions else terms
     elif directions:
-        t = factors.mapped(primitives, plan, x)
-        [levels] = factor_planes(primitives, plan, t, directions)
-        planes = products.multiply_out(PlaneColumns(primitives), plan, levels)
-        terms = planes.plane(2 ** len(directions) - 1)
+        form = products.cheapest_form(primitives, plan, keeps_inputs_apart=True)
+        [levels] = factor_planes(primitives, plan, factors.mapped(primitives, plan, x), directions)
+        terms = form.run(PlaneColumns(primitives), levels).plane(2 ** len(directions) - 1)
     else:
-        t = factors.mapped(primitives, plan, x)
-        terms = products.multiply_out(primitives, plan, factors.levels(primitives, plan, t))
+        form, t = products.cheapest_form(primitives, plan), factors.mapped(primitives, plan, x)
+        terms = form.run(
+            primitives, factors.levels(primitives, plan, t) if form.n_levels > 1 else [t]
+        )
     if statistics is None:
         return terms
     means, stds = statistics
     # A tiny deviation's reciprocal would overflow.
     return (terms if directions else terms - means) / primitives.divisor(stds)
+
+
+def _is_constant(plan: Plan) -> bool:
+    return plan.n_terms == len(plan.constant_columns)
 
 
 def _owners(plan: Plan) -> tuple[np.ndarray, ...]:
@@ -75,7 +80,7 @@ def _pull_back(
 ) -> Array:
     """The product rule: each of a term's factors in turn gives way to its slope."""
     n_inputs = len(plan.inputs)
-    if not n_inputs:
+    if plan.derived(_is_constant):
         return primitives.ones_like(x) * 0.0
     t, columns = factors.mapped(primitives, plan, x), PlaneColumns(primitives)
     slots, slopes = map(columns.with_ones, factor_planes(primitives, plan, t, directions, 1))

@@ -63,7 +63,7 @@ def mapped(primitives: Primitives, plan: Plan, x: Array) -> Array:
 
 
 def levels(primitives: Primitives, plan: Plan, t: Array) -> list[Array]:
-    """The factors of degree 1, 2, ..."""
+    """The factors of degree 1, 2, and so on."""
     found, before, last = [t], None, primitives.alias(t)
     scaled, scale = t, 1.0
     for growth, decay, stays in plan.derived(_tables, primitives.dtype).steps:
