@@ -12,16 +12,18 @@ from functools import cache, cached_property, partial
 from types import FunctionType
 
 import numba
-import numpy as np
+from llvmlite import ir
 from numba import types
+from numba.core import cgutils
 from numba.core.compiler_lock import global_compiler_lock
 from numba.core.dispatcher import Dispatcher
 from numba.core.types.function_type import CompileResultWAP
 from numba.core.typing import Signature
+from numba.extending import intrinsic
 
 from polycore.kernels.cpu import disk_cache, python_pool, threads
 
-Operands = tuple[np.ndarray | float, ...]
+Operands = tuple[object, ...]  # arrays and numbers, and tuples of them
 Share = Callable[..., None]
 
 
@@ -62,9 +64,20 @@ class Kernel:
         return partial(_parallel_loop(self._signature), function)
 
 
+@intrinsic
+def _on_stack(typing: object, value: types.Type) -> tuple[Signature, Callable[..., ir.Value]]:
+    """A pointer to a copy of `value`, which lasts until the calling function returns."""
+
+    def generate(_: object, builder: ir.IRBuilder, __: object, values: list[ir.Value]) -> ir.Value:
+        return cgutils.alloca_once_value(builder, values[0])
+
+    return types.CPointer(value)(value), generate
+
+
 def _run_shares(kernel: Share, operands: Operands, workers: int) -> None:
+    shared = _on_stack(operands)  # `prange` cannot take tuples within tuples
     for worker in numba.prange(workers):
-        kernel(operands, numba.intp(worker), workers)
+        kernel(shared[0], numba.intp(worker), workers)
 
 
 @cache
