@@ -213,20 +213,29 @@ class KerasGraph(Keras):
         return tf.function(self.layer, input_signature=signature, autograph=False)(x)
 
 
-class Dask(Numpy):
-    def call(self, method, *arrays, **keywords):
+class Dask:
+    """The adapter has no derivatives."""
+
+    takes_any_rank = True
+
+    def __init__(self, d, **options):
         import dask.array
 
         from polycore.adapters import dask as adapter
 
-        x = dask.array.from_array(arrays[0], chunks=2)
-        if method == "expand":
-            return adapter.expand(x, self.standardizer).compute()
-        if method == "update":
-            batch = adapter.standardizer(x, self.basis)
-            self.standardizer = batch if keywords["reset"] else self.standardizer.merge(batch)
-            return None
-        return super().call(method, *arrays)
+        self.adapter, self.send = adapter, functools.partial(dask.array.from_array, chunks=2)
+        self.basis = polycore.Basis(d, **options)
+        self.standardizer = polycore.Standardizer(self.basis)
+
+    def expand(self, x):
+        return self.adapter.expand(self.send(x), self.standardizer).compute()
+
+    def update(self, x, reset=False):
+        batch = self.adapter.standardizer(self.send(x), self.basis)
+        self.standardizer = batch if reset else self.standardizer.merge(batch)
+
+    def statistics(self):
+        return self.standardizer.means, self.standardizer.stds
 
 
 INTERFACES = {

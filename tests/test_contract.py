@@ -65,12 +65,13 @@ def test_exact_derivatives(interface):
     assert gradient.tolist() == [[6, 1, 0]]
 
 
-@needs("takes_any_rank", "vjp")
+@needs("takes_any_rank")
 @pytest.mark.parametrize("leading", [(), (0,), (2, 3), (2, 0, 3), (1, 2, 1, 2)])
 def test_leading_axes(interface, leading):
     expansion, x, g = interface(3, degree=2), sample((*leading, 3)), sample((*leading, 9))
     assert_close(expansion.expand(x), oracle.expand(x, degree=2))
-    assert_close(expansion.vjp(x, g), oracle.vjp(x, g, degree=2))
+    if hasattr(expansion, "vjp"):
+        assert_close(expansion.vjp(x, g), oracle.vjp(x, g, degree=2))
 
 
 def test_memory_layouts(interface):

@@ -171,7 +171,7 @@ def test_what_would_be_dense_or_wrong_is_refused():
             PolynomialFeatures(**options).fit(x)
         with pytest.raises(ValueError, match="dense result"):
             PolynomialFeatures(**options).fit(x.toarray()).transform(x)
-    with pytest.raises(ValueError, match="stores NaN"):
+    with pytest.raises(ValueError, match="column 0 has nan in row 0"):
         PolynomialFeatures().fit_transform(x * np.nan)
     with pytest.raises(ValueError, match="int64"):
         PolynomialFeatures(5).fit(sparse.csr_array((1, 10**6)))

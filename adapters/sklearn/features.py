@@ -1,24 +1,31 @@
 """`PolynomialFeatures`: scikit-learn's, by changing the import."""
 
+from collections.abc import Iterable, Sequence
 from functools import lru_cache
-from typing import Any
+from typing import Self
 
 import numpy as np
 import scipy.sparse
+from numpy.typing import ArrayLike
 from sklearn import get_config
 from sklearn.base import BaseEstimator, OneToOneFeatureMixin, TransformerMixin
+from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted
 
 from polycore import operations
 from polycore.adapters.sklearn import inputs
-from polycore.arrays import memory
+from polycore.arrays import memory, overflow, resolution
 from polycore.arrays.numpy_input import floats
+from polycore.arrays.refusals import Origin
 from polycore.arrays.spaces import HOST
+from polycore.arrays.tables import Table
 from polycore.basis import Basis
 from polycore.kernels.cpu import csr as sparse
 from polycore.kernels.interface import Terms
 from polycore.ranges import domain_of
 from polycore.terms.options import MAX_TERMS
+
+Sparse = scipy.sparse.sparray | scipy.sparse.spmatrix
 
 
 class PolynomialFeatures(TransformerMixin, BaseEstimator):
@@ -51,16 +58,16 @@ class PolynomialFeatures(TransformerMixin, BaseEstimator):
 
     def __init__(
         self,
-        degree: Any = 2,
+        degree: int | Sequence[int] = 2,
         *,
         interaction_only: bool = False,
         include_bias: bool = True,
         order: str = "C",
         max_interaction: int | None = None,
         q_norm: float | None = None,
-        terms: Any = None,
+        terms: Iterable[Iterable[int | str]] | None = None,
         family: str = "power",
-        domain: Any = None,
+        domain: tuple[ArrayLike, ArrayLike] | None = None,
     ) -> None:
         self.degree = degree
         self.interaction_only = interaction_only
@@ -72,33 +79,42 @@ class PolynomialFeatures(TransformerMixin, BaseEstimator):
         self.family = family
         self.domain = domain
 
-    def fit(self, X: Any, y: Any = None) -> "PolynomialFeatures":
+    def fit(self, X: ArrayLike, y: object = None) -> Self:
         """Records the columns of X, (n, d), and learns a domain if the family needs one."""
         with inputs.unchanged_on_failure(self):
             if self.order not in ("C", "F"):
                 raise ValueError(f"order must be 'C' or 'F', got {self.order!r}")
-            X = inputs.training_rows(self, X, accept_sparse=True)
+            x = inputs.read_matrix(Origin("X", X), self._keeps_zeros, least_rows=1)
+            inputs.record_columns(self, x)
             basis = inputs.basis_of(
                 self, include_bias=self.include_bias, family=self.family, domain=self.domain
             )
             sparse.check_indexable(basis.options)
-            if scipy.sparse.issparse(X):
+            if scipy.sparse.issparse(x.values):
                 sparse.check_stays_sparse(basis.options)
             elif self.family != "power" and self.domain is None:
-                basis = Basis(**basis.arguments(), domain=domain_of(X, self.family))
+                resolution.check(resolution.spans_of(x))
+                basis = Basis(**basis.arguments(), domain=domain_of(x.values, self.family))
             self.basis_, self.n_output_features_ = basis, basis.n_terms
         return self
 
-    def transform(self, X: Any) -> Any:
-        """(n, d) -> (n, P). CSR and CSC input keep their format; other sparse input gives CSR."""
-        X = inputs.rows(self, X, accept_sparse=("csr", "csc"))
-        if not isinstance(X, np.ndarray):
-            return self._transform_sparse(X)
-        plan, X = self.basis_.plan, floats("X", X)
-        out = memory.empty((len(X), plan.n_terms), X.dtype, "F" if self.order == "F" else "C")
-        return operations.expand(HOST, Terms(plan, X), out)
+    @property
+    def _keeps_zeros(self) -> bool:
+        return self.family == "power" and self.domain is None
 
-    def _transform_sparse(self, X: Any) -> Any:
+    def transform(self, X: ArrayLike) -> np.ndarray | Sparse:
+        """(n, d) -> (n, P). CSR and CSC input keep their format; other sparse input gives CSR."""
+        values, _, origin = inputs.new_rows(self, X)
+        if not isinstance(values, np.ndarray):
+            return self._transform_sparse(values, origin)
+        plan, x = self.basis_.plan, floats("X", values)
+        out = memory.empty((len(x), plan.n_terms), x.dtype, "F" if self.order == "F" else "C")
+        operations.expand(HOST, Terms(plan, x), out)
+        overflow.check_dense(self.basis_, x, out, origin)
+        return out
+
+    def _transform_sparse(self, X: Sparse, origin: Origin) -> Sparse:
+        sparse.check_stays_sparse(self.basis_.options)
         csr = X.tocsr()
         if not sparse.is_tidy(sparse.Csr(csr.data, csr.indices, csr.indptr)):
             # A copy, with fresh flags: tidying must not reach the caller's matrix.
@@ -106,12 +122,15 @@ class PolynomialFeatures(TransformerMixin, BaseEstimator):
             csr.sum_duplicates()
             csr.eliminate_zeros()
         values = floats("X", csr.data)  # SciPy has no half precision
+        if not np.isfinite(values).all():  # times an absent zero, it would give NaN
+            inputs.check_finite(Table(csr, {}, origin))
         given = sparse.Csr(values, csr.indices, csr.indptr)
         wants_array = get_config().get("sparse_interface") == "sparray"
         container = scipy.sparse.csr_array if wants_array else scipy.sparse.csr_matrix
         # Set directly, because the constructor would scan the indices and narrow them.
         out = container((X.shape[0], self.n_output_features_), dtype=given.values.dtype)
-        out.data, out.indices, out.indptr = sparse.expand(self.basis_.options, given)
+        out.data, out.indices, out.indptr = terms = sparse.expand(self.basis_.options, given)
+        overflow.check_sparse(self.basis_.options, given, terms, origin)
         if self.basis_.options.terms is not None:
             out.sort_indices()
         # CSC needs an entry for every column, however empty.
@@ -122,20 +141,25 @@ class PolynomialFeatures(TransformerMixin, BaseEstimator):
         check_is_fitted(self)
         return self.basis_.powers
 
-    def get_feature_names_out(self, input_features: Any = None) -> np.ndarray:
+    def get_feature_names_out(self, input_features: Sequence[str] | None = None) -> np.ndarray:
         """The names of the P terms."""
         check_is_fitted(self)
         return term_names(self, self.basis_, input_features)
 
-    def __sklearn_tags__(self) -> Any:
+    def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
-        tags.input_tags.sparse = self.family == "power" and self.domain is None
+        tags.input_tags.sparse = self._keeps_zeros
         tags.input_tags.allow_nan = True
         tags.transformer_tags.preserves_dtype = ["float64", "float32"]
         return tags
 
 
-def term_names(estimator: Any, basis: Basis, input_features: Any) -> np.ndarray:
+def term_names(
+    estimator: BaseEstimator, basis: Basis, input_features: Sequence[str] | None
+) -> np.ndarray:
+    """The names of the terms, from the names of the columns that `estimator` saw."""
+    if input_features is None and not hasattr(estimator, "feature_names_in_"):
+        return _default_names(basis).copy()
     checked = OneToOneFeatureMixin.get_feature_names_out(estimator, input_features)
     return _names(basis, tuple(checked)).copy()
 
@@ -144,3 +168,15 @@ def term_names(estimator: Any, basis: Basis, input_features: Any) -> np.ndarray:
 def _names(basis: Basis, input_names: tuple[str, ...]) -> np.ndarray:
     """Kept, because `set_output` asks on every call."""
     return np.array(basis.names(input_names), object)
+
+
+@lru_cache(maxsize=8)
+def _default_names(basis: Basis) -> np.ndarray:
+    """Only the columns that listed terms use get a name: sparse input may have millions."""
+    if basis.options.terms is None:
+        return np.array(basis.names(), object)
+    used = sorted({column for term in basis.options.terms for column in term} | {0})
+    places = {column: place for place, column in enumerate(used)}
+    terms = [[places[column] for column in term] for term in basis.options.terms]
+    narrow = basis.arguments() | {"n_features": len(used), "terms": terms, "domain": None}
+    return np.array(Basis(**narrow).names(f"x{column}" for column in used), object)

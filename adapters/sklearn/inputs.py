@@ -1,20 +1,23 @@
-"""What the two estimators accept: scikit-learn's conventions, with the core's rules on top."""
+"""What the estimators accept: scikit-learn's conventions, with the core's reading of tables."""
 
+import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import narwhals.stable.v2 as nw
 import numpy as np
 from scipy.sparse import issparse
+from sklearn.base import BaseEstimator
 from sklearn.utils.validation import check_array, check_is_fitted, validate_data
 
-from polycore.arrays.numpy_input import floats
+from polycore.arrays import refusals, tables
+from polycore.arrays.refusals import BadType, Origin
+from polycore.arrays.tables import Table
 from polycore.basis import Basis
 from polycore.terms.options import degree_unless_terms, is_sequence
 
-
-class InvalidType(TypeError, ValueError):
-    """A `TypeError` by polycore's rules, where scikit-learn's users catch `ValueError`."""
+_VALUES_IN_BLOCK = 2**20
 
 
 @contextmanager
@@ -22,11 +25,11 @@ def both_error_types() -> Iterator[None]:
     try:
         yield
     except TypeError as error:
-        raise InvalidType(str(error)) from error
+        raise BadType(str(error)) from error
 
 
 @contextmanager
-def unchanged_on_failure(estimator: Any) -> Iterator[None]:
+def unchanged_on_failure(estimator: BaseEstimator) -> Iterator[None]:
     before = dict(vars(estimator))
     try:
         yield
@@ -36,68 +39,121 @@ def unchanged_on_failure(estimator: Any) -> Iterator[None]:
         raise
 
 
-def numbers(name: str, value: Any, **checks: Any) -> Any:
-    """An array of real numbers. It keeps a numeric dtype, so that a memory map is not copied."""
+def read_matrix(origin: Origin, keeps_sparse_frames: bool = True, least_rows: int = 0) -> Table:
+    """X as (n, d). The table's values are a SciPy matrix if X is sparse."""
+    source: Any = origin.source
+    if keeps_sparse_frames and _is_sparse_frame(source):
+        source = source.sparse.to_coo().tocsr()
+    if not issparse(source):
+        table = tables.read(origin)
+    elif source.dtype.kind == "c":
+        raise BadType("Complex data not supported: sparse X must hold real numbers")
+    else:
+        table = Table(source, {}, origin)
+    shape = table.values.shape
+    if len(shape) != 2 or shape[0] < least_rows or not shape[1]:  # in scikit-learn's words
+        checks = {"ensure_all_finite": False, "ensure_min_samples": least_rows}
+        check_array(table.values, accept_sparse=True, dtype=None, input_name="X", **checks)
+    return table
+
+
+def _is_sparse_frame(frame: Any) -> bool:
+    """Whether every column stores its non-zeros alone."""
+    if not nw.dependencies.is_pandas_dataframe(frame) or not frame.shape[1]:
+        return False
+    sparse = nw.dependencies.get_pandas().SparseDtype
+    return all(
+        isinstance(dtype, sparse) and dtype.kind in "fiub" and dtype.fill_value in (0,)
+        for dtype in frame.dtypes
+    )
+
+
+def record_columns(estimator: BaseEstimator, x: Table) -> None:
+    """Sets `n_features_in_`, `feature_names_in_` if there are names, and how to read new rows."""
+    record_names(estimator, _with_names(x))
+    record_kinds(estimator, x.kinds)
+    estimator._was_sparse = issparse(x.values)
+
+
+def record_names(estimator: BaseEstimator, X: object) -> None:
     with both_error_types():
-        if isinstance(value, np.ma.MaskedArray | list | tuple) and not np.iscomplexobj(value):
-            value = floats(name, value)
-        dtypes = (
-            list(value.dtypes) if hasattr(value, "columns") else [getattr(value, "dtype", None)]
-        )
-        if any(getattr(dtype, "kind", None) == "c" for dtype in dtypes):
-            raise TypeError(f"Complex data not supported: {name} must hold real numbers")
-        is_pandas = hasattr(value, "isna") and not hasattr(value, "sparse")
-        if is_pandas and not all(
-            isinstance(each, np.dtype) and each.kind in "fiub" for each in dtypes
-        ):
-            value = floats(name, value)
-        array = check_array(value, dtype=None, ensure_all_finite=False, input_name=name, **checks)
-        return array if array.dtype.kind in "fiub" or issparse(array) else floats(name, array)
+        validate_data(estimator, tables.as_eager("X", X), skip_check_array=True)
 
 
-def training_rows(estimator: Any, X: Any, **checks: Any) -> Any:
-    array = numbers("X", X, **checks)
-    record_columns(estimator, X if hasattr(X, "columns") else array)
-    return array
+def record_kinds(estimator: BaseEstimator, kinds: dict[int, str]) -> None:
+    """Which columns hold dates or durations."""
+    estimator._column_kinds = {at: kind for at, kind in kinds.items() if kind != tables.NUMBER}
 
 
-def record_columns(estimator: Any, X: Any) -> None:
-    """Sets `n_features_in_`, and `feature_names_in_` if there are names."""
-    validate_data(estimator, X, skip_check_array=True)
+def _with_names(x: Table) -> object:
+    return x.origin.source if nw.dependencies.is_into_dataframe(x.origin.source) else x.values
 
 
-def rows(estimator: Any, X: Any, accept_sparse: tuple[str, ...] = ()) -> Any:
+def new_rows(estimator: BaseEstimator, X: Any) -> Table:
     """Rows with the columns seen in `fit`.
 
     scikit-learn's checks take many times longer than expanding a row, so input that plainly
     passes them goes round.
     """
-    names = vars(estimator).get("feature_names_in_")
-    array: Any = None
-    is_plain = type(X) is np.ndarray or (issparse(X) and X.format in accept_sparse)
-    if is_plain and names is None:
-        array = X
-    elif names is not None and hasattr(X, "to_numpy") and _column_names(X) == names.tolist():
-        array = X.to_numpy()
-    is_table = array is not None and array.ndim == 2 and array.dtype.kind in "fiub"
-    if is_table and array.shape[1] == vars(estimator).get("n_features_in_"):
-        return array
+    state, origin = vars(estimator), Origin("X", X)
+    # Estimators stored in format 1 have neither entry.
+    kinds, was_sparse = state.get("_column_kinds"), state.get("_was_sparse", False)
+    names, values = state.get("feature_names_in_"), None
+    if type(X) is np.ndarray or issparse(X):
+        values = X if names is None else None
+    elif not was_sparse and (values := tables.plain_values(X)) is not None:
+        columns = X.columns if type(X.columns) is list else X.columns.tolist()
+        values = values if names is not None and columns == names.tolist() else None
+    is_plain = values is not None and not kinds and values.dtype.kind in "fiub"
+    if is_plain and values.shape[1:] == (state.get("n_features_in_"),):  # type: ignore[union-attr]
+        return Table(values, {}, origin)  # type: ignore[arg-type]
     check_is_fitted(estimator)
-    checks = {"accept_sparse": accept_sparse or False, "ensure_min_samples": 0}
-    if hasattr(X, "columns"):  # a wrong name says more than a wrong count
-        validate_data(estimator, X, reset=False, skip_check_array=True)
-        return numbers("X", X, **checks)
-    array = numbers("X", X, **checks)
-    return validate_data(estimator, array, reset=False, skip_check_array=True)
+    x = read_matrix(origin, was_sparse)
+    with both_error_types():
+        validate_data(estimator, _with_names(x), reset=False, skip_check_array=True)
+    _check_kinds(x, kinds or {})
+    return x
 
 
-def _column_names(frame: Any) -> Any:
-    columns = getattr(frame, "columns", None)
-    return columns.tolist() if hasattr(columns, "tolist") else columns  # type: ignore[union-attr]
+def _check_kinds(table: Table, expected: dict[int, str]) -> None:
+    """Days cannot stand in for numbers, nor dates for durations."""
+    for column in sorted(table.kinds | expected):
+        kind, wanted = (kinds.get(column, tables.NUMBER) for kinds in (table.kinds, expected))
+        if kind == wanted or tables.UNKNOWN in (kind, wanted):
+            continue
+        if issparse(table.values):
+            cells = values = table.values.tocsr()[:, [column]].toarray()[:, 0]
+        else:
+            (cells,), values = tables.raw_columns(table.origin, [column]), table.values[:, column]
+        for row in np.flatnonzero(~np.isnan(values))[:1].tolist():
+            cell = table.origin.cell(row, column, cells[row])
+            message = f"{cell}, a {kind}; expected a {wanted}, as in fit. Convert the column"
+            raise BadType(message)
 
 
-def basis_of(estimator: Any, **options: Any) -> Basis:
-    """From the parameters that both estimators have. `terms` stands in for the default degree."""
+def dense_blocks(x: Any, most_rows: int | None = None) -> Iterator[tuple[int, np.ndarray]]:
+    """The first row and the values of each block of an array or a CSR matrix: at least one."""
+    step = max(_VALUES_IN_BLOCK // x.shape[1], 1)
+    step = min(step, most_rows or step)
+    for start in range(0, max(x.shape[0], 1), step):
+        block = x[start : start + step]
+        yield start, block.toarray() if issparse(block) else block
+
+
+def check_finite(table: Table) -> None:
+    """Names the first NaN or infinity of (n, d) values."""
+    if not issparse(table.values):
+        for start, block in dense_blocks(table.values):
+            tables.check_finite(block, table.origin, start)
+        return
+    entries = table.values.tocsr().tocoo()
+    for at in np.flatnonzero(~np.isfinite(entries.data))[:1]:
+        row, column = int(entries.row[at]), int(entries.col[at])
+        raise refusals.not_finite(table.origin, row, column, entries.data[at]) from None
+
+
+def basis_of(estimator: BaseEstimator, **options: Any) -> Basis:
+    """From the parameters that all estimators have. `terms` stands in for the default degree."""
     terms = estimator.terms
     with both_error_types():
         return Basis(
@@ -111,14 +167,20 @@ def basis_of(estimator: Any, **options: Any) -> Basis:
         )
 
 
-def _by_position(estimator: Any, terms: Iterable[Any]) -> list[Any]:
-    default = (f"x{column}" for column in range(estimator.n_features_in_))
-    places = {name: at for at, name in enumerate(getattr(estimator, "feature_names_in_", default))}
+def _by_position(estimator: BaseEstimator, terms: Iterable[Any]) -> list[Any]:
+    names, width = getattr(estimator, "feature_names_in_", None), estimator.n_features_in_
+    places = {} if names is None else {name: at for at, name in enumerate(names)}
 
-    def position(column: Any) -> Any:
-        if isinstance(column, str) and column not in places:
-            known = ", ".join(map(repr, list(places)[:10])) + ", ..." * (len(places) > 10)
-            raise ValueError(f"terms has the unknown column {column!r}; expected one of {known}")
-        return places[column] if isinstance(column, str) else column
+    def position(column: object) -> object:
+        if not isinstance(column, str):
+            return column
+        if column in places:
+            return places[column]
+        # Sparse input may have millions of columns, so their default names are never listed.
+        if names is None and re.fullmatch("x(0|[1-9][0-9]*)", column) and int(column[1:]) < width:
+            return int(column[1:])
+        first = list(places)[:10] or [f"x{at}" for at in range(min(width, 10))]
+        known = ", ".join(map(repr, first)) + ", ..." * (width > 10)
+        raise ValueError(f"terms has the unknown column {column!r}; expected one of {known}")
 
     return [tuple(map(position, term)) if is_sequence(term) else term for term in terms]

@@ -7,11 +7,17 @@ from functools import partial
 from typing import Any, Self
 
 import numpy as np
+from numpy.typing import ArrayLike
 from sklearn.base import BaseEstimator, MultiOutputMixin, RegressorMixin
+from sklearn.metrics import r2_score
+from sklearn.utils import Tags
 from tqdm.auto import tqdm
 
-from polycore.adapters.sklearn import inputs
-from polycore.fitting.passes import Pass, Rows, Runner
+from polycore.adapters.sklearn import inputs, training
+from polycore.adapters.sklearn.training import TrainingData
+from polycore.arrays import resolution
+from polycore.arrays.refusals import Origin
+from polycore.fitting.passes import Pass, Runner
 
 
 class StreamingRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator, ABC):
@@ -28,37 +34,46 @@ class StreamingRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator, ABC):
             is_single: y was a vector.
         """
 
-    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
-        """X is (n, d); y is (n,) or (n, k); `sample_weight` is (n,) or one number."""
+    def fit(self, X: ArrayLike, y: ArrayLike, sample_weight: ArrayLike | None = None) -> Self:
+        """X is (n, d), dense or sparse; y is (n,) or (n, k); the weights are (n,) or a number."""
         with inputs.unchanged_on_failure(self):
-            X = inputs.training_rows(self, X)
-            rows, is_single = training_data(X, y, sample_weight)
-            return self.fit_passes(partial(self._run, rows), is_single)
+            x = inputs.read_matrix(Origin("X", X), least_rows=1)
+            inputs.record_columns(self, x)
+            data = training.read(x, y, sample_weight)
+            for spans in data.spans():
+                resolution.check(spans)
+            return self.fit_passes(partial(self._run, data), data.is_single)
 
-    def _run(self, rows: Rows, step: Pass) -> Any:
+    def _run(self, data: TrainingData, step: Pass) -> Any:
         if not self.verbose:
-            return step.run(rows)
-        with tqdm(total=len(rows.x), desc=step.name, unit="row", unit_scale=True) as bar:
-            return step.run(rows, bar.update)
+            return data.run(step)
+        with tqdm(total=len(data.y.values), desc=step.name, unit="row", unit_scale=True) as bar:
+            return data.run(step, bar.update)
 
-    def _map_rows(self, X: Any, function: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
+    def score(self, X: ArrayLike, y: ArrayLike, sample_weight: ArrayLike | None = None) -> float:
+        """R² of the predictions. y and the weights are read as in `fit`."""
+        predicted = self.predict(X)
+        targets = training.read_beside(Origin("y", y), len(predicted), 2)
+        inputs.check_finite(targets._replace(values=targets.values.reshape(len(predicted), -1)))
+        weights = None
+        if sample_weight is not None and not isinstance(sample_weight, numbers.Real):
+            origin = Origin("sample_weight", sample_weight)
+            weights = training.read_beside(origin, len(predicted), 1).values
+        return r2_score(targets.values, predicted, sample_weight=weights)
+
+    def _map_rows(self, X: ArrayLike, function: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
         """Reads new rows, and applies a function from dense (n, d) to (n, ...), maybe in blocks."""
-        return function(inputs.rows(self, X))
+        x = inputs.new_rows(self, X)
+        try:
+            if isinstance(x.values, np.ndarray):
+                return function(x.values)
+            blocks = inputs.dense_blocks(x.values.tocsr())
+            return np.concatenate([function(block) for _, block in blocks])
+        except ValueError:
+            inputs.check_finite(x)
+            raise
 
-
-def training_data(X: np.ndarray, y: Any, sample_weight: Any) -> tuple[Rows, bool]:
-    """Checked rows, and whether y is a single vector."""
-    if y is None:
-        raise ValueError("PolynomialRegressor requires y to be passed, but the target y is None")
-    y = inputs.numbers("y", y, ensure_2d=False, ensure_min_samples=0)
-    if y.ndim == 0 or len(y) != len(X):
-        raise ValueError(f"y has shape {y.shape}, expected {len(X)} rows like X")
-    w = None
-    if isinstance(sample_weight, numbers.Real):
-        w = np.broadcast_to(float(sample_weight), (len(X), 1))
-    elif sample_weight is not None:
-        w = inputs.numbers("sample_weight", sample_weight, ensure_2d=False, ensure_min_samples=0)
-        if w.shape != (len(X),):
-            raise ValueError(f"sample_weight has shape {w.shape}, expected ({len(X)},)")
-        w = w[:, None]
-    return Rows(X, y[:, None] if y.ndim == 1 else y, w), y.ndim == 1
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.sparse = True
+        return tags

@@ -51,14 +51,9 @@ def is_tidy(x: Csr) -> bool:
 
 
 def expand(options: Options, x: Csr) -> Csr:
-    """x is tidy, in float32 or float64. Listed terms come out unsorted."""
+    """x is tidy and finite, in float32 or float64. Listed terms come out unsorted."""
     check_stays_sparse(options)
     check_indexable(options)
-    if not np.isfinite(x.values).all():
-        raise ValueError(
-            "sparse X stores NaN or infinity, whose products with the absent zeros would be NaN "
-            "too; impute it, or pass X.toarray()"
-        )
     given = x.starts.astype(np.int64), x.columns.astype(np.int64), np.ascontiguousarray(x.values)
     if options.terms is None and options.has_patterns:
         kernel, tables, counts = kernels.blocks, _block_tables(options), _graded_counts(options, x)

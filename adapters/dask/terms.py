@@ -1,0 +1,158 @@
+"""Expanding and standardizing, block by block."""
+
+import math
+from functools import partial, reduce
+from itertools import accumulate
+
+import dask
+import dask.array as da
+import numpy as np
+from dask.highlevelgraph import HighLevelGraph
+from dask.task_spec import Task, TaskRef
+from dask.utils import parse_bytes
+from numpy.typing import ArrayLike
+
+from polycore import Basis, Standardizer, thread_limit
+from polycore.adapters.dask.graphs import Frame, Lazy, reduce_blocks
+from polycore.arrays import tables
+from polycore.arrays.checks import check_points
+from polycore.arrays.dtypes import float_dtype
+from polycore.arrays.refusals import Origin
+
+
+def expand(x: Lazy | ArrayLike, basis: Basis | Standardizer) -> da.Array:
+    """The terms of a Dask array or DataFrame, as a lazy array: (..., d) -> (..., P).
+
+    Row chunks are split until their terms fit Dask's `array.chunk-size`. Chunks of unknown length
+    are split so that no piece's terms are larger than the chunk was.
+
+    >>> expand(dask.array.ones((1000, 2), chunks=100), polycore.Basis(2, 2)).shape
+    (1000, 5)
+    """
+    if isinstance(basis, Standardizer):  # a copy, so that a later update cannot reach this graph
+        basis = Standardizer(basis.basis).merge(basis)
+    elif not isinstance(basis, Basis):
+        raise TypeError(f"basis is a {type(basis).__name__}, expected a Basis or a Standardizer")
+    n_features, n_terms = basis.plan.n_features, basis.plan.n_terms
+    blocks, dtype = _blocks_of_rows(x, n_features)
+    points = _map_blocks(partial(_read_block, dtype), blocks, dtype)
+    last, row_bytes = points.ndim - 1, max(n_terms, 1) * dtype.itemsize
+    room = max(parse_bytes(dask.config.get("array.chunk-size")) // row_bytes, 1)
+    chunks = {}
+    for axis in reversed(range(last)):
+        if not math.isnan(points.shape[axis]):
+            chunks[axis] = tuple(part for size in points.chunks[axis] for part in _cut(size, room))
+            room = max(room // max(*chunks[axis], 1), 1)
+    points = points.rechunk(chunks)
+    if unknown := [axis for axis in range(last) if axis not in chunks]:
+        points = _split_unknown(points, unknown[0], max(-(-n_terms // n_features), 1))
+    return points.map_blocks(
+        partial(_expand_block, basis),
+        chunks=(*points.chunks[:-1], (n_terms,)),
+        meta=np.empty((0,) * points.ndim, dtype),
+        name=f"polycore-expand-{dask.base.tokenize(basis, points)}",
+    )
+
+
+def standardizer(x: Lazy | ArrayLike, basis: Basis) -> Standardizer:
+    """An ordinary `Standardizer` of all the rows of x, (..., d). It computes at once.
+
+    >>> standardizer(dask.array.ones((1000, 2), chunks=100), polycore.Basis(2, 2)).count
+    1000
+    """
+    blocks, _ = _blocks_of_rows(x, Standardizer(basis).basis.n_features)
+    keys, origins = list(dask.core.flatten(blocks.__dask_keys__())), _origins(blocks)
+    optimized = blocks.__dask_optimize__(blocks.dask, keys)
+    return reduce_blocks(
+        "moments",
+        HighLevelGraph.from_collections(blocks.name, dict(optimized)),
+        partial(_standardize, basis),
+        partial(_merge_standardizers, basis),
+        ((TaskRef(key), origins[key[1:]]) for key in keys),
+    )
+
+
+def _blocks_of_rows(x: Lazy | ArrayLike, n_features: int) -> tuple[da.Array, np.dtype]:
+    """An array whose blocks are x's own, be they frames, and the dtype of the terms."""
+    if isinstance(x, Frame):
+        frame = x.optimize()
+        sample = tables.read(Origin("x", frame._meta)).values
+        check_points((math.nan, *sample.shape[1:]), n_features)
+        name = f"polycore-partition-{frame._name}"
+        keys = frame.__dask_keys__()
+        layer = dict(frame.__dask_graph__()) | {(name, at, 0): key for at, key in enumerate(keys)}
+        chunks = (math.nan,) * len(keys), (n_features,)
+        array = da.Array(HighLevelGraph.from_collections(name, layer), name, chunks, meta=sample)
+    else:
+        array = x if isinstance(x, da.Array) else da.from_array(tables.read(Origin("x", x)).values)
+        check_points(array.shape, n_features)
+        sample = tables.read(Origin("x", np.empty((0, 1), array.dtype))).values
+    return array.rechunk({array.ndim - 1: -1}), float_dtype("x", sample.dtype)
+
+
+def _origins(blocks: da.Array) -> dict[tuple[int, ...], Origin]:
+    """How a refusal names the rows of each block."""
+    places = list(np.ndindex(blocks.numblocks))
+    if blocks.ndim == 2 and not math.isnan(blocks.shape[0]):
+        starts = accumulate(blocks.chunks[0], initial=0)
+        return {place: Origin("x", first_row=next(starts)) for place in places}
+    names = (place[0] if blocks.ndim == 2 else place[:-1] for place in places)
+    return {place: Origin("x", block=f" of block {next(names)}") for place in places}
+
+
+def _map_blocks(read: partial[np.ndarray], blocks: da.Array, dtype: np.dtype) -> da.Array:
+    name = f"polycore-read-{blocks.name}"
+    layer = {
+        (name, *place): Task((name, *place), read, TaskRef((blocks.name, *place)), origin)
+        for place, origin in _origins(blocks).items()
+    }
+    graph = HighLevelGraph.from_collections(name, layer, [blocks])
+    return da.Array(graph, name, blocks.chunks, meta=np.empty((0,) * blocks.ndim, dtype))
+
+
+def _read_block(dtype: np.dtype, block: object, origin: Origin) -> np.ndarray:
+    values = tables.read(origin._replace(source=block), is_row=True).values
+    return values.astype(dtype, copy=False)
+
+
+def _cut(size: int, most: int) -> list[int]:
+    count = max(-(-size // most), 1)
+    return [size // count + (part < size % count) for part in range(count)]
+
+
+def _split_unknown(x: da.Array, axis: int, count: int) -> da.Array:
+    """Each chunk in `count` pieces, in order, without computing any length.
+
+    The tasks are written out: a blockwise layer would be fused with the steps before it, and make
+    the chunk again for every piece, perhaps with its rows in another order.
+    """
+    name, layer = f"polycore-split-{count}-{x.name}", {}
+    for place in np.ndindex(x.numblocks):
+        for piece in range(count):
+            key = (name, *place[:axis], place[axis] * count + piece, *place[axis + 1 :])
+            layer[key] = Task(key, _piece, TaskRef((x.name, *place)), axis, piece, count)
+    chunks = (*x.chunks[:axis], x.chunks[axis] * count, *x.chunks[axis + 1 :])
+    return da.Array(HighLevelGraph.from_collections(name, layer, [x]), name, chunks, meta=x)
+
+
+def _piece(block: np.ndarray, axis: int, piece: int, count: int) -> np.ndarray:
+    start, stop = (block.shape[axis] * (piece + end) // count for end in (0, 1))
+    return block[(*[slice(None)] * axis, slice(start, stop))].copy()
+
+
+def _expand_block(basis: Basis | Standardizer, block: np.ndarray) -> np.ndarray:
+    with thread_limit(1):  # Dask's own threads already fill the cores
+        return basis.expand(block)
+
+
+def _standardize(basis: Basis, block: object, origin: Origin) -> Standardizer:
+    values, _, origin = tables.read(origin._replace(source=block), is_row=True)
+    try:
+        return Standardizer(basis).update(values)
+    except ValueError:
+        tables.check_finite(values.reshape(-1, basis.n_features), origin)
+        raise
+
+
+def _merge_standardizers(basis: Basis, parts: list[Standardizer]) -> Standardizer:
+    return reduce(Standardizer.merge, parts, Standardizer(basis))

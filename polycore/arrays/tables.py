@@ -1,0 +1,261 @@
+"""Reading what users bring as real numbers: arrays, lists, and pandas, polars and Arrow tables.
+
+Gaps become NaN, times become days, and text is refused.
+"""
+
+import decimal
+import numbers
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import narwhals.stable.v2 as nw
+import numpy as np
+
+from polycore.arrays import refusals, times
+from polycore.arrays.refusals import BadType, BadValue, Origin
+
+NUMBER = "number"
+UNKNOWN = "unknown"  # the kind of a column that has only gaps, and no type
+
+_NUMPY_DTYPES = {"Boolean": np.dtype(bool)} | {
+    f"{kind}{bits}": np.dtype(f"{kind.lower()}{bits}")
+    for kind in ("Int", "UInt", "Float")
+    for bits in (8, 16, 32, 64)
+    if (kind, bits) != ("Float", 8)
+}
+# polars promotes any mix of these as NumPy does.
+_PLAIN_IN_POLARS = frozenset(_NUMPY_DTYPES) - {"UInt64", "Float16"}
+_FEW_ROWS = 16
+
+
+class Table(NamedTuple):
+    values: np.ndarray  # real. A numeric dtype is kept, so that a memory map is not copied
+    kinds: dict[int, str]  # of the columns that are not numbers
+    origin: Origin
+
+
+def read(origin: Origin, is_row: bool = False) -> Table:
+    """The values of `origin.source`, in its shape. 1-D input is one column, unless `is_row`."""
+    source = origin.source
+    if isinstance(source, list | tuple):
+        return _read_array(_list_as_array(origin), origin, is_row)
+    if isinstance(source, np.ndarray):
+        return _read_array(source, origin, is_row)
+    if (values := plain_values(source)) is not None:
+        return Table(values, {}, origin)
+    origin = origin._replace(source=as_eager(origin.name, source))
+    wrapped = _wrap(origin.source)
+    if isinstance(wrapped, nw.DataFrame):
+        return _read_frame(wrapped, origin)
+    if isinstance(wrapped, nw.Series):
+        return _read_array(_series_as_array(wrapped), origin, is_row, _declared_dtype(wrapped))
+    return _read_array(np.asanyarray(source), origin, is_row)
+
+
+def plain_values(frame: Any) -> np.ndarray | None:
+    """A frame of numbers alone, converted by its own library; None for anything else.
+
+    Wrapping a frame in narwhals takes several times longer than expanding a row of it.
+    """
+    library = type(frame).__module__.partition(".")[0]
+    if library not in ("pandas", "polars") or type(frame).__name__ != "DataFrame":
+        return None
+    if library == "polars":
+        names = {type(dtype).__name__ for dtype in frame.dtypes}
+        if not names <= _PLAIN_IN_POLARS:
+            return None
+        values = frame.to_numpy()
+        # polars gives float32 for short integers with gaps.
+        return None if values.dtype.char == "f" and "Float32" not in names else values
+    # pandas gives objects unless all are numbers, and for a few rows that is the quicker test.
+    if len(frame) > _FEW_ROWS and not all(map(_is_plain_dtype, set(frame.dtypes))):
+        return None
+    values = frame.to_numpy()
+    return values if values.dtype.kind in "fiu" else None
+
+
+def _is_plain_dtype(dtype: object) -> bool:
+    return isinstance(dtype, np.dtype) and dtype.kind in "fiu"
+
+
+def as_eager(name: str, source: object) -> object:
+    """`source`, or an equal table that narwhals can read."""
+    pyarrow = nw.dependencies.get_pyarrow()
+    if pyarrow and isinstance(source, pyarrow.RecordBatch):
+        return pyarrow.table(source)
+    if nw.dependencies.is_polars_lazyframe(source):
+        raise BadType(f"{name} is a LazyFrame, expected its values; pass {name}.collect()")
+    return source
+
+
+def _wrap(source: Any) -> object:
+    if nw.dependencies.is_pandas_dataframe(source):  # whose names may repeat
+        source = source.set_axis(range(source.shape[1]), axis=1)
+    return nw.from_native(source, pass_through=True, eager_only=True, allow_series=True)
+
+
+def raw_columns(origin: Origin, wanted: list[int]) -> Iterator[np.ndarray]:
+    """Some columns as they are stored, before any rounding."""
+    wrapped = _wrap(origin.source)
+    if isinstance(wrapped, nw.DataFrame):
+        return (_series_as_array(wrapped[:, column]) for column in wanted)
+    if isinstance(wrapped, nw.Series):
+        array = _series_as_array(wrapped)
+    elif isinstance(origin.source, list | tuple):
+        array = np.array(_nested_cells(origin.source), object)
+    else:
+        array = np.asarray(origin.source)
+    return (array.reshape(len(array), -1)[:, column] for column in wanted)
+
+
+def _series_as_array(series: nw.Series[Any]) -> np.ndarray:
+    dtype = series.dtype
+    if dtype == nw.Date:
+        return series.cast(nw.Datetime("ms")).to_numpy()
+    is_dictionary = dtype == nw.Categorical and series.implementation.is_pyarrow()
+    # Arrow's to_numpy fills the gaps of a dictionary with its first value.
+    if is_dictionary or dtype.is_nested() or dtype in (nw.Int128, nw.UInt128):
+        return np.fromiter(series.to_list(), object, len(series))
+    return series.to_numpy()
+
+
+def _declared_dtype(series: nw.Series[Any]) -> np.dtype | None:
+    return _NUMPY_DTYPES.get(type(series.dtype).__name__)
+
+
+def _read_frame(frame: nw.DataFrame[Any], origin: Origin) -> Table:
+    """The result's dtype follows the declared types, whatever a library turns gaps into."""
+    columns, dtypes, kinds = [], [], {}
+    for column, series in enumerate(frame.iter_columns()):
+        declared = _declared_dtype(series)
+        if not len(series) and series.dtype == nw.String:
+            raise BadType(
+                f"{origin.column(column)} holds text, expected real numbers. "
+                "Convert it to numbers or dates, encode it, or drop it"
+            )
+        values, kind = _read_column(_series_as_array(series), origin, column)
+        columns.append(values)
+        dtypes.append(values.dtype if declared is None else declared)
+        if kind != NUMBER and declared is None:
+            kinds[column] = kind
+    dtype = np.result_type(*set(dtypes)) if dtypes else np.dtype(np.float64)
+    if dtype.kind != "f" and any(values.dtype.kind == "f" for values in columns):
+        dtype = np.dtype(np.float64)
+    table = np.empty(frame.shape, dtype, "F")
+    for column, values in enumerate(columns):
+        table[:, column] = values
+    return Table(table, kinds, origin)
+
+
+def _list_as_array(origin: Origin) -> np.ndarray:
+    try:
+        array = np.ma.asarray(origin.source)  # np.ma also finds the masks of the rows
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"{origin.name} is not a rectangular array: {error}") from error
+    if array.dtype.kind in "fiubc" or np.ma.is_masked(array):
+        return array
+    # Beside text NumPy makes text of numbers, and beside a duration it makes ticks of them.
+    return np.array(_nested_cells(origin.source), object)
+
+
+def _nested_cells(value: Any) -> object:
+    is_nested = isinstance(value, list | tuple) or getattr(value, "ndim", 0) > 0
+    return [_nested_cells(part) for part in value] if is_nested else value
+
+
+def _read_array(
+    array: np.ndarray, origin: Origin, is_row: bool, declared: np.dtype | None = None
+) -> Table:
+    if not np.ma.is_masked(array) and _is_real(array.dtype):
+        if declared is not None and declared.kind != "f" and array.dtype.kind == "f":
+            array = array.astype(np.float64, copy=False)  # integers with gaps
+        return Table(np.asarray(array), {}, origin)
+    width = array.shape[-1] if array.ndim > 1 or (is_row and array.ndim) else 1
+    cells = array.reshape(array.size // max(width, 1), width)
+    if is_row and array.ndim == 1:
+        origin = Origin(origin.name)
+    if np.ma.is_masked(cells):
+        row, column = np.argwhere(np.ma.getmaskarray(cells))[0].tolist()
+        message = f"{origin.cell(row, column, 'masked')}, expected no masked entries"
+        raise BadValue(f"{message}. Fill them, or drop their rows")
+    values, kinds = np.empty(cells.shape), {}
+    for column in range(width):
+        values[:, column], kind = _read_column(np.asarray(cells[:, column]), origin, column)
+        if kind != NUMBER:
+            kinds[column] = kind
+    return Table(values.reshape(array.shape), kinds, origin)
+
+
+def _is_real(dtype: np.dtype) -> bool:
+    return dtype.kind in "fiub" or dtype.name == "bfloat16"
+
+
+def _read_column(cells: np.ndarray, origin: Origin, column: int) -> tuple[np.ndarray, str]:
+    if _is_real(cells.dtype):
+        return cells, NUMBER
+    if cells.dtype.kind in "mM" and times.has_length_in_days(cells.dtype):
+        return times.days(cells), times.kind_of(cells.dtype)
+    if not len(cells) and cells.dtype != object:
+        cause = "Complex data not supported: " * (cells.dtype.kind == "c")
+        raise BadType(
+            f"{cause}{origin.column(column)} has dtype {cells.dtype}, expected real numbers"
+        )
+    types = set(map(type, cells))
+    if types and all(map(_is_number_type, types)):
+        return cells.astype(np.float64), NUMBER
+    return _read_objects(cells, origin, column)
+
+
+def _is_number_type(kind: type) -> bool:
+    is_number = issubclass(kind, numbers.Real | decimal.Decimal | np.bool_)
+    return is_number and kind is not np.timedelta64  # which NumPy counts as an integer
+
+
+def _read_objects(cells: np.ndarray, origin: Origin, column: int) -> tuple[np.ndarray, str]:
+    values, kind, spelled = np.full(len(cells), np.nan), UNKNOWN, None
+    for row, cell in enumerate(cells):
+        if is_gap(cell):
+            continue
+        if refusals.spells_a_number(cell):  # a CSV's column is text because of some other cell
+            spelled = row if spelled is None else spelled
+            continue
+        cell_kind, value = exact_value(cell)
+        if cell_kind == UNKNOWN:
+            raise refusals.not_a_number(origin, row, column, cell)
+        if kind not in (UNKNOWN, cell_kind):
+            message = f"{origin.cell(row, column, cell)}, expected a {kind} like the rows before"
+            raise BadType(f"{message}. Give the column one type")
+        kind, values[row] = cell_kind, value if cell_kind == NUMBER else times.rounded(value)
+    if spelled is not None:
+        raise refusals.not_a_number(origin, spelled, column, cells[spelled])
+    return values, kind
+
+
+def is_gap(cell: Any) -> bool:
+    pandas = nw.dependencies.get_pandas()
+    if cell is None or (pandas and cell is pandas.NA):
+        return True
+    return isinstance(cell, (float, np.floating, *times.TIME_TYPES)) and bool(cell != cell)
+
+
+def exact_value(cell: Any) -> tuple[str, Any]:
+    """A cell's kind, and the number or the `Fraction` of days that it holds."""
+    if isinstance(cell, np.timedelta64) and not times.has_length_in_days(cell.dtype):
+        return UNKNOWN, None
+    if isinstance(cell, times.TIME_TYPES):
+        return times.exact_days(cell)
+    if _is_number_type(type(cell)):
+        return NUMBER, cell
+    # Such as a tensor or a quantity with no axes.
+    if hasattr(cell, "__float__") and not isinstance(cell, np.generic) and not np.ndim(cell):
+        return NUMBER, float(cell)
+    return UNKNOWN, None
+
+
+def check_finite(values: np.ndarray, origin: Origin, first_row: int = 0) -> None:
+    """Refuses the first NaN or infinity in (n, d) rows that start at `first_row` of the source."""
+    is_bad = ~np.isfinite(values)
+    if is_bad.any():
+        row = int(is_bad.any(axis=1).argmax())
+        column = int(is_bad[row].argmax())
+        raise refusals.not_finite(origin, first_row + row, column, values[row, column]) from None
