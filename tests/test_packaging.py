@@ -1,4 +1,4 @@
-"""Installed outside the checkout, with only numba and numpy beside it."""
+"""Installed outside the checkout, with only its own dependencies beside it."""
 
 import pytest
 

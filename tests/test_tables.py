@@ -70,6 +70,7 @@ def test_every_type_of_column(convert):
         alone, beside = pa.table({"a": column}), pa.table({"a": column, "b": [0.5, 2]})
         assert_array_equal(values_of(convert(alone)), [[expected], [nan]], str(column.type))
         assert_array_equal(values_of(convert(beside)), [[expected, 0.5], [nan, 2]])
+        assert_array_equal(polycore.expand(convert(beside), 1), [[expected, 0.5], [nan, 2]])
         assert_array_equal(values_of(convert(beside.slice(0, 1))), [[expected, 0.5]])
 
 
@@ -110,7 +111,8 @@ def test_times_beside_numbers_in_lists_and_object_arrays():
     row = [np.timedelta64(36, "h"), 2, np.datetime64("1970-01-04", "ns"), pd.NaT, None]
     for X in ([row], np.array([row], object)):
         assert_array_equal(values_of(X), [[1.5, 2, 3, nan, nan]])
-    assert_array_equal(values_of([row[:2]]), [[1.5, 2]])
+    assert_array_equal(polycore.expand(row[:2], 1), [1.5, 2])
+    assert_array_equal(polycore.domain_of(np.array([[1], [3]], "M8[W]")), [[7], [21]])
     with pytest.raises(TypeError, match="unit of fixed length"):
         values_of(np.array([[1]], "m8[M]"))
     with pytest.raises(TypeError, match=r"row 1 .* expected a date"):
