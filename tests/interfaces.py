@@ -4,9 +4,7 @@ A run names its interfaces with `--interfaces`; a missing framework then fails i
 """
 
 import contextlib
-import functools
 import importlib
-from unittest import mock
 
 import numpy as np
 
@@ -54,19 +52,13 @@ class Cupy(Numpy):
             return result.get()
 
 
-@functools.cache
-def simulated_space(threads, shared_bytes):
-    from tests.simulator import SimulatedSpace
-
-    return SimulatedSpace(threads, shared_bytes)
-
-
-class Simulator(Numpy):
-    runs_cuda_kernels = True
+class Simulator(Cupy):
     gpu = (3, 8192)
 
     def call(self, method, *arrays, **keywords):
-        with mock.patch("polycore.basis.space_of", lambda x: simulated_space(*self.gpu)):
+        from tests import simulator
+
+        with simulator.using(self.gpu):
             return super().call(method, *arrays, **keywords)
 
 
@@ -128,7 +120,7 @@ class TorchSimulator(Torch):
     def mode():
         from tests.simulator import tensors_on
 
-        return tensors_on(simulated_space(*Simulator.gpu).gpu)
+        return tensors_on(Simulator.gpu)
 
     def update(self, x, reset=False):
         with self.mode():

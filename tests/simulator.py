@@ -1,12 +1,16 @@
-"""The real CUDA kernels and launch code on NumPy arrays, under Numba's CUDA simulator.
+"""The real CUDA kernels and launch code on host memory, under Numba's CUDA simulator.
 
-Blocks are tiny and odd, shared memory is small, and every access is checked for `tests.hazards`.
+Importing this replaces the driver and CuPy. Blocks are tiny and odd, shared memory is small, and
+every access is checked for `tests.hazards`.
 """
 
 import contextlib
 import ctypes
+import functools
 import operator
-from types import SimpleNamespace
+import sys
+import weakref
+from types import ModuleType, SimpleNamespace
 from unittest import mock
 
 import numpy as np
@@ -14,14 +18,18 @@ from numba import cuda
 from numba.cuda.simulator import kernel as simulated
 from numba.cuda.simulator import kernelapi
 
-from polycore.arrays.gpu_space import GpuSpace
-from polycore.arrays.spaces import HostSpace
 from tests.hazards import Monitor, Watched
 
 # The simulator's own device functions swap module globals in every thread, which is a race.
 with mock.patch.object(cuda, "jit", lambda **_: lambda function: function):
-    from polycore.kernels.cuda import launch, sweeps, tiles
+    from polycore.kernels.cuda import driver, launch, toolkit
 
+_DEVICE_MODULES = [
+    module
+    for name, module in sys.modules.items()
+    if name.startswith("polycore.kernels.cuda.") and getattr(module, "cuda", None) is cuda
+    if module is not toolkit
+]
 # Low enough for the tests to run both the general and the specialized kernels.
 launch.SPECIALIZED_WORK = 150
 kernelapi.FakeCUDAModule.ldcs = staticmethod(operator.getitem)
@@ -36,7 +44,7 @@ def _register(array):
 def _pointer(monitor, address, dtype):
     low, high = _bounds[address] if address else (0, 0)
     memory = (ctypes.c_char * (high - low)).from_address(low) if high > low else b""
-    values = np.frombuffer(memory, dtype)
+    values = np.frombuffer(memory, dtype, len(memory) // np.dtype(dtype).itemsize)
     return Watched(monitor, values, (address - low) // values.itemsize)
 
 
@@ -49,6 +57,14 @@ def _argument(monitor, description, words):
     return getattr(description, "_make", tuple)(members)
 
 
+class _Upload:
+    def __init__(self, arrays):
+        self._copies = [array.copy() for array in arrays]
+        self.addresses = tuple(map(_register, self._copies))
+        for address in self.addresses:
+            weakref.finalize(self, _bounds.__setitem__, address, (address, address))
+
+
 class SimulatedGpu:
     processors = 1
 
@@ -56,8 +72,7 @@ class SimulatedGpu:
         self.threads, self.shared_bytes = threads, shared_bytes
 
     def upload(self, arrays):
-        copies = [array.copy() for array in arrays]
-        return SimpleNamespace(copies=copies, addresses=tuple(map(_register, copies)))
+        return _Upload(arrays)
 
     def load(self, kernel, parameters):
         return kernel, parameters
@@ -71,7 +86,8 @@ class SimulatedGpu:
         shared_array = kernelapi.FakeCUDAShared.array
 
         def run_thread():
-            tiles.cuda = sweeps.cuda = simulated._get_kernel_context()
+            for module in _DEVICE_MODULES:
+                module.cuda = simulated._get_kernel_context()
             with np.errstate(all="ignore"):
                 kernel(*arguments)
 
@@ -86,50 +102,38 @@ class SimulatedGpu:
         monitor.check_barriers(threads)
 
 
-class SimulatedSpace(GpuSpace, HostSpace):
-    def __init__(self, threads=3, shared_bytes=8192):
-        self._kernels, self.gpu, self.stream = launch, SimulatedGpu(threads, shared_bytes), 0
-
-    def empty(self, shape, like):
-        return np.full(shape, np.nan, like.dtype)
-
-    def allocate(self, shape, dtype):
-        return np.full(shape, np.nan, dtype)
-
-    def address(self, array):
-        return _register(array)
-
-    def describe(self, matrix):
-        return _register(matrix), *(stride // matrix.itemsize for stride in matrix.strides)
-
-    def dtype_name(self, array):
-        return array.dtype.name
-
-    def to_host(self, array):
-        return array
+# A device's index is its (threads in a block, bytes of shared memory).
+driver.open_gpu = functools.cache(lambda device: SimulatedGpu(*device))
+_current = SimpleNamespace(device=None)
 
 
 @contextlib.contextmanager
-def tensors_on(gpu):
-    """The torch adapter takes every tensor for one on `gpu`, and goes its CUDA route."""
-    import torch
+def using(device):
+    """Makes that device the current one, and yields its `SimulatedGpu`."""
+    with mock.patch.object(_current, "device", device):
+        yield driver.open_gpu(device)
 
-    from polycore.adapters.torch import context, routing, spaces
-    from polycore.arrays import gpu_space
 
-    def data_ptr(tensor):
-        storage, address = tensor.untyped_storage(), super(torch.Tensor, tensor).data_ptr()
-        _bounds[address] = storage.data_ptr(), storage.data_ptr() + storage.nbytes()
-        return address
+class _DeviceArray(np.ndarray):
+    __cuda_array_interface__ = None
+    data = property(lambda self: SimpleNamespace(ptr=_register(self)))
+    device = property(lambda self: SimpleNamespace(id=_current.device))
 
-    with (
-        mock.patch.multiple(
-            torch.Tensor, is_cpu=False, is_cuda=True, data_ptr=data_ptr, get_device=lambda _: "cpu"
-        ),
-        mock.patch.object(torch.cuda, "is_current_stream_capturing", lambda: False),
-        mock.patch.object(context, "current_stream", lambda device: 0),
-        mock.patch.object(routing, "has_cuda_kernels", lambda: True),
-        mock.patch.object(gpu_space, "_back_end", lambda: (launch, lambda device: gpu)),
-        mock.patch.object(spaces, "_cuda_space", spaces._CudaSpace),
-    ):
-        yield
+    def get(self):
+        return np.array(self)
+
+
+cupy = sys.modules["cupy"] = ModuleType("cupy")
+vars(cupy).update(
+    ndarray=_DeviceArray,
+    asarray=lambda values: np.asarray(values).view(_DeviceArray),
+    empty=lambda shape, dtype: np.full(shape, np.nan, dtype).view(_DeviceArray),
+    broadcast_to=functools.partial(np.broadcast_to, subok=True),
+    matmul=np.matmul,
+    may_share_memory=np.may_share_memory,
+    shares_memory=np.shares_memory,
+    cuda=SimpleNamespace(
+        runtime=SimpleNamespace(getDevice=lambda: _current.device),
+        get_current_stream=lambda: SimpleNamespace(ptr=0),
+    ),
+)

@@ -1,18 +1,30 @@
 """What is particular to the CUDA kernels, on a GPU or under the simulator."""
 
+import contextlib
+
 import ml_dtypes
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
-from polycore import operations
+from polycore import Basis, operations
+from polycore.kernels.interface import Terms
 from tests import oracle
 from tests.hazards import Hazard
-from tests.interfaces import simulated_space
 from tests.oracle import assert_close
 from tests.strategies import sample
 
 pytestmark = pytest.mark.needs("runs_cuda_kernels")
+
+
+@contextlib.contextmanager
+def space_on(device):
+    """The space of a simulated GPU, and the function that sends an array there."""
+    from tests import simulator  # isort: skip  # first: it stands in for CuPy
+    from polycore.arrays.cupy_space import CupySpace
+
+    with simulator.using(device):
+        yield CupySpace(), simulator.cupy.asarray
 
 
 @pytest.mark.parametrize(
@@ -42,8 +54,9 @@ def test_gradients_of_evaluate(interface, outputs):
     expansion = interface(4, degree=3)
     x, weights, g = sample((27, 4)), sample((outputs, 34)), sample((27, outputs), seed=1)
     expansion.update(x)
-    job = simulated_space(*interface.gpu), expansion.basis.plan, expansion.standardizer.scaling
-    for_x, for_weights = operations.evaluate_vjp(*job, x, weights, g, (True, True))
+    with space_on(interface.gpu) as (space, send):
+        terms = Terms(expansion.basis.plan, send(x), expansion.standardizer.statistics)
+        for_x, for_weights = operations.evaluate_gradients(space, terms, send(weights), send(g))
     means, stds = oracle.statistics(x, degree=3)
     assert_close(for_x, oracle.vjp(x, g @ weights / stds, degree=3))
     assert_close(for_weights, g.T @ ((oracle.expand(x, degree=3) - means) / stds))
@@ -53,10 +66,9 @@ def test_gradients_of_evaluate(interface, outputs):
 def test_evaluate_with_two_threads_to_a_group(interface):
     """Only then does no barrier of the tree part one round of outputs from the next."""
     x, weights = sample((4, 2)), sample((7, 5))
-    space, plan = simulated_space(2, interface.gpu[1]), interface(2, degree=2).basis.plan
-    assert_close(
-        operations.evaluate(space, plan, None, x, weights), oracle.expand(x, degree=2) @ weights.T
-    )
+    with space_on((2, interface.gpu[1])) as (space, send):
+        out = operations.evaluate(space, Terms(Basis(2, 2).plan, send(x)), send(weights))
+    assert_close(out, oracle.expand(x, degree=2) @ weights.T)
 
 
 @pytest.mark.needs("gpu")
@@ -71,6 +83,16 @@ def test_new_strides_need_no_new_build(interface):
         assert_close(expansion.vjp(x, g), oracle.vjp(x, g, degree=2))
         builds.add(launch._load.cache_info().currsize)
     assert len(builds) == 1
+
+
+@pytest.mark.needs("gpu")
+@pytest.mark.parametrize(("start", "stride"), [(0, 12), (4, 16)])
+def test_misaligned_arrays_are_refused(interface, start, stride):
+    x, expansion = np.ndarray((5, 1), "d", np.zeros(99), start, (stride, 8)), interface(1, degree=1)
+    for arguments in [("expand", x), ("update", x.view(np.int64)), ("vjp", np.ones((5, 1)), x)]:
+        with pytest.raises(ValueError, match="expected multiples of its item size, 8"):
+            expansion.call(*arguments)
+    assert_array_equal(expansion.expand(np.ndarray((1, 1), "d", np.ones(9), 0, (12, 4))), [[1]])
 
 
 @pytest.mark.needs("gpu")
@@ -96,10 +118,11 @@ def test_halves_round_to_nearest_even(interface, dtype):
     ],
 )
 def test_the_simulator_reports_hazards(interface, body, message):
+    from tests import simulator  # isort: skip
     from polycore.kernels.cuda import tiles
 
     def kernel():
         body(tiles.cuda, tiles.cuda.shared.array(0, "float32", 16), tiles.cuda.threadIdx.x)
 
-    with pytest.raises(Hazard, match=message):
-        simulated_space(*interface.gpu).gpu.launch((kernel, ()), (1, 1), 3, 16, 0, ())
+    with pytest.raises(Hazard, match=message), simulator.using(interface.gpu) as gpu:
+        gpu.launch((kernel, ()), (1, 1), 3, 16, 0, ())

@@ -28,6 +28,10 @@ def _checked(result: tuple[Any, ...]) -> Any:
     return result[-1]
 
 
+def _do_nothing() -> None:
+    pass
+
+
 class Upload:
     """Copies of host arrays on a GPU, freed when this object is."""
 
@@ -36,7 +40,7 @@ class Upload:
         blob = b"".join(
             part.tobytes().ljust(n, b"\0") for part, n in zip(arrays, sizes, strict=True)
         )
-        with gpu.aside():
+        with gpu.setting_up():
             memory = _checked(driver.cuMemAlloc(max(len(blob), 1)))
             weakref.finalize(self, gpu.free, memory).atexit = False
             # On a stream of our own, so that the caller's is neither waited for nor captured.
@@ -62,13 +66,13 @@ class Gpu:
         )
         self._capability = major, minor
         self.threads = 256  # in a usual block
-        with self.aside():
+        with self.setting_up():
             flags = driver.CUstream_flags.CU_STREAM_NON_BLOCKING
             self.upload_stream = _checked(driver.cuStreamCreate(flags))
 
     @contextmanager
-    def aside(self) -> Iterator[None]:
-        """For set-up: on this GPU, and allowed even while a CUDA graph is being captured."""
+    def setting_up(self) -> Iterator[None]:
+        """Driver calls within go to this GPU, and are allowed while a CUDA graph is captured."""
         relaxed = driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
         _checked(driver.cuCtxPushCurrent(self._context))
         mode = _checked(driver.cuThreadExchangeStreamCaptureMode(relaxed))
@@ -83,20 +87,24 @@ class Gpu:
 
     def free(self, memory: Any) -> None:
         """The driver first waits for kernels that may still read it."""
-        with self.aside():
+        with self.setting_up():
             driver.cuMemFree(memory)
 
     def load(self, kernel: Any, parameters: tuple[Any, ...]) -> Any:
-        with self.aside():  # Numba compiles device functions for the current context
+        with self.setting_up():  # Numba compiles device functions for the current context
             ptx = toolkit.compile_ptx(kernel, parameters, self._capability)
         cubin = toolkit.assemble(ptx, self._capability)
         name = ptx.partition(".entry ")[2].partition("(")[0].strip()
         most_shared = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-        with self.aside():
+        with self.setting_up():
             module = _checked(driver.cuModuleLoadData(cubin))
             function = _checked(driver.cuModuleGetFunction(module, name.encode()))
             _checked(driver.cuFuncSetAttribute(function, most_shared, self.shared_bytes))
         return function
+
+    def check_toolchain(self) -> None:
+        """Raises, with the cause, unless a kernel can be compiled for this GPU and loaded."""
+        self.load(_do_nothing, ())
 
     def launch(
         self,

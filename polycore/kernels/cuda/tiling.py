@@ -5,9 +5,10 @@ multiprocessor, where they hide each other's barriers and loads.
 """
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from polycore.kernels.cuda import program
+from polycore.kernels.cuda.driver import Gpu, Upload
 from polycore.kernels.cuda.tiles import Sizes
 from polycore.terms.plan import Plan
 
@@ -28,6 +29,8 @@ class Layout(NamedTuple):
     grid: tuple[int, int]
     is_wide: bool
     tile_values: int
+    shared_bytes: int
+    transpose: Upload | None = None
 
 
 def _power_of_two(at_most: int) -> int:
@@ -38,16 +41,28 @@ def _ceil(a: int, b: int) -> int:
     return -(-a // b)
 
 
+def _upload_transpose(plan: Plan, gpu: Gpu, panel: int, is_wide: bool) -> tuple[Upload, int, int]:
+    transpose, quads = program.make_transpose(plan, panel, is_wide)
+    return gpu.upload(transpose), quads, len(transpose.phases) // 2
+
+
 class Tiling(NamedTuple):
-    gpu: Any
+    gpu: Gpu
     plan: Plan
     rows: int
+    stored_size: int  # of the arrays' items
     itemsize: int  # of the arithmetic
     outputs: int  # of an evaluation
 
-    def by_column(self, slot_sets: int, written: int) -> Layout:
+    def expansion(self, planes: int) -> Layout:
+        return self._by_column(planes, self.stored_size)
+
+    def running_sums(self) -> Layout:
+        return self._by_column(1, 0)
+
+    def _by_column(self, planes: int, written: int) -> Layout:
         """`written` is the size of an output value, or 0 for a kernel that keeps running sums."""
-        pitch, terms = slot_sets * self.plan.n_slots + self.outputs, self.plan.n_terms
+        pitch, terms = planes * self.plan.n_slots + self.outputs, self.plan.n_terms
         is_roomy = written == 2 or terms > _WIDE_ROW
         values = _MANY_VALUES if is_roomy or not written else _FEW_VALUES
         threads = self.gpu.threads * (2 if is_roomy and written else 1)
@@ -71,19 +86,17 @@ class Tiling(NamedTuple):
         pitch = slots + at_once * (threads // groups)
         return self._finish(groups, pitch, is_wide, {"period": threads // groups})
 
-    def panel(self) -> tuple[int, bool]:
-        """The columns of the gradient that the backward sweep holds at once, and `is_wide`."""
+    def backward(self) -> Layout:
         terms, threads = self.plan.n_terms, self.gpu.threads
         most = _PANEL_BYTES_PER_THREAD * threads // self.itemsize
         is_wide = self._overflows(
             program.transposed_size(self.plan, min(most, terms)) + self.outputs
         )
         most = _WIDE_PANEL_PER_THREAD * threads if is_wide else most
-        return _ceil(terms, _ceil(terms, most)), is_wide
-
-    def backward(self, panel: int, is_wide: bool, quads: int, phases: int) -> Layout:
-        pitch = quads + self.outputs
-        return self._finish(self._groups(pitch), pitch, is_wide, {"panel": panel, "phases": phases})
+        panel = _ceil(terms, _ceil(terms, most))
+        transpose, quads, phases = self.plan.derived(_upload_transpose, self.gpu, panel, is_wide)
+        pitch, own = quads + self.outputs, {"panel": panel, "phases": phases}
+        return self._finish(self._groups(pitch), pitch, is_wide, own)._replace(transpose=transpose)
 
     def _overflows(self, pitch: int) -> bool:
         return (pitch + _PADDING) * 4 * self.itemsize > self.gpu.shared_bytes
@@ -132,4 +145,6 @@ class Tiling(NamedTuple):
         if is_wide:
             affordable = _WORKSPACE_BYTES // (tile_values * self.itemsize * column_blocks)
             blocks = min(blocks, max(affordable, 1))
-        return Layout(sizes, (min(blocks, 2**31 - 1), column_blocks), is_wide, tile_values)
+        grid = min(blocks, 2**31 - 1), column_blocks
+        shared_bytes = 0 if is_wide else tile_values * self.itemsize
+        return Layout(sizes, grid, is_wide, tile_values, shared_bytes)

@@ -58,6 +58,11 @@ def assemble(ptx: str, capability: tuple[int, int]) -> bytes:
         nvjitlink.complete(linker)
         cubin = bytearray(nvjitlink.get_linked_cubin_size(linker))
         nvjitlink.get_linked_cubin(linker, cubin)
+    except nvjitlink.nvJitLinkError as error:
+        log = bytearray(nvjitlink.get_error_log_size(linker))
+        nvjitlink.get_error_log(linker, log)
+        reason = log.rstrip(b"\0").decode(errors="replace").strip()
+        raise RuntimeError(f"nvJitLink could not assemble a kernel: {reason or error}") from error
     finally:
         nvjitlink.destroy(linker)
     return bytes(cubin)
