@@ -1,6 +1,6 @@
 """`PolynomialFeatures`: scikit-learn's, by changing the import."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import lru_cache
 from typing import Self
 
@@ -145,6 +145,18 @@ class PolynomialFeatures(TransformerMixin, BaseEstimator):
         """The names of the P terms."""
         check_is_fitted(self)
         return term_names(self, self.basis_, input_features)
+
+    def onnx_shape_calculator(self) -> Callable[..., None]:
+        """For skl2onnx, which is imported only once it asks."""
+        from polycore.adapters.sklearn.onnx_export import shape_terms
+
+        return shape_terms
+
+    def onnx_converter(self) -> Callable[..., None]:
+        """For skl2onnx."""
+        from polycore.adapters.sklearn.onnx_export import convert_terms
+
+        return convert_terms
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()

@@ -73,6 +73,18 @@ class StreamingRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator, ABC):
             inputs.check_finite(x)
             raise
 
+    def onnx_shape_calculator(self) -> Callable[..., None]:
+        """For skl2onnx, which is imported only once it asks."""
+        from polycore.adapters.sklearn.onnx_export import shape_predictions
+
+        return shape_predictions
+
+    def onnx_converter(self) -> Callable[..., None]:
+        """For skl2onnx."""
+        from polycore.adapters.sklearn.onnx_export import convert_predictions
+
+        return convert_predictions
+
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
         tags.input_tags.sparse = True
