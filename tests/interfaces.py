@@ -230,6 +230,36 @@ class Dask:
         return self.standardizer.means, self.standardizer.stds
 
 
+class Jax(Numpy):
+    """With x64. Work of this size takes the lowered form."""
+
+    mode = contextlib.nullcontext
+
+    def call(self, method, *arrays, **keywords):
+        import jax
+
+        from polycore.adapters.jax import expand
+
+        def terms(x):
+            return expand(x, self.standardizer)
+
+        functions = {
+            "expand": terms,
+            "jvp": lambda x, v: jax.jvp(terms, (x,), (v,))[1],
+            "vjp": lambda x, g: jax.vjp(terms, x)[1](g)[0],
+        }
+        if method not in functions:
+            return super().call(method, *arrays, **keywords)
+        with jax.enable_x64(True), self.mode():
+            return np.asarray(jax.jit(functions[method])(*arrays))
+
+
+class JaxKernels(Jax):
+    @staticmethod
+    def mode():
+        return mock.patch("polycore.adapters.jax.buffers.SMALLEST_KERNEL_JOB", 1)
+
+
 INTERFACES = {
     "numpy": Numpy,
     "torch": Torch,
@@ -238,6 +268,8 @@ INTERFACES = {
     "keras": Keras,
     "keras-graph": KerasGraph,
     "dask": Dask,
+    "jax": Jax,
+    "jax-kernels": JaxKernels,
     "cupy": Cupy,
     "torch-cuda": TorchCuda,
     "simulator": Simulator,

@@ -17,7 +17,7 @@ def test_the_core_alone(source, tmp_path):
         import importlib, pathlib, polycore
         folder = pathlib.Path(polycore.__file__).parent
         print(sum(1 for _ in folder.rglob("*.py")), (folder / "py.typed").exists())
-        for name in "torch keras tensorflow sklearn dask".split():
+        for name in "torch keras tensorflow jax sklearn dask".split():
             try:
                 importlib.import_module(f"polycore.adapters.{name}")
             except ImportError as error:
@@ -30,5 +30,5 @@ def test_the_core_alone(source, tmp_path):
     modules = {
         path.resolve() for name in ("polycore", "adapters") for path in (ROOT / name).rglob("*.py")
     }
-    extras = ["[torch]", "[keras]", "[keras]", "[sklearn]", "[dask]"]
+    extras = ["[torch]", "[keras]", "[keras]", "[jax]", "[sklearn]", "[dask]"]
     assert printed.split() == [str(len(modules)), "True", *extras]
