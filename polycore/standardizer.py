@@ -1,6 +1,7 @@
 """`Standardizer`: a basis whose terms have mean 0 and deviation 1 on the data seen so far."""
 
 import threading
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -36,6 +37,7 @@ class Standardizer(Expansion):
         if not isinstance(basis, Basis):
             raise TypeError(f"basis is a {type(basis).__name__}, expected a polycore.Basis")
         self._basis, self.plan = basis, basis.plan
+        self._watchers: set[Callable[[], None]] = set()
         self._add(Moments.empty(basis.n_terms), reset=True)
 
     @property
@@ -73,6 +75,10 @@ class Standardizer(Expansion):
             raise ValueError(f"other has {other.basis}, expected {self.basis}")
         return self._add(other._moments, reset=False)
 
+    def after_next_update(self, watcher: Callable[[], None]) -> None:
+        """For compiled code that holds the statistics. Not part of the public interface."""
+        self._watchers.add(watcher)
+
     def _add(self, batch: Moments, reset: bool) -> "Standardizer":
         with _merge_lock:
             self._moments: Moments = batch if reset else moments.merge(self._moments, batch)
@@ -80,6 +86,9 @@ class Standardizer(Expansion):
             means.flags.writeable = stds.flags.writeable = False
             self._statistics = Statistics(means, stds, memo={})
             self.statistics = self._statistics if self._moments.n_rows else None
+            watchers, self._watchers = self._watchers, set()
+        for watcher in watchers:
+            watcher()
         return self
 
     def __repr__(self) -> str:
