@@ -2,7 +2,6 @@
 
 from typing import NamedTuple
 
-from polycore.kernels.cpu.threads import PARALLEL_WORK
 from polycore.terms.plan import Plan
 
 # Bytes in a value. Short ones keep many slots in the cache; long ones spread a tile's fixed cost.
@@ -10,6 +9,7 @@ _SHORT, _USUAL, _LONG = 128, 256, 512
 _NARROW_ROW, _WIDE_ROW = 48, 768  # bytes of terms
 _FEWEST_ROWS, _FEWEST_ROWS_WITH_STATE = 16, 1024
 _MOST_TILE_BYTES = 2**20
+_SMALL_WORK = 2**21  # output values
 # A few rows in runs this long vectorize well alone, and share out better among threads.
 _FEW_ROWS, _LONG_RUN = 256, 48
 # With so many inputs and so few terms for each, a tile's two transposes would be most of the work.
@@ -33,7 +33,7 @@ def tile_rows(plan: Plan, cost: RowCost, itemsize: int, n_rows: int) -> int:
         return 1
     size = _LONG if row_bytes < _NARROW_ROW else _USUAL if row_bytes < _WIDE_ROW else _SHORT
     most_bytes = _MOST_TILE_BYTES
-    if work < PARALLEL_WORK:
+    if work < _SMALL_WORK:
         # Lenient, so that raising the degree on small data does not call for another build.
         size, most_bytes = _USUAL, 8 * _MOST_TILE_BYTES
     elif cost.order == "F":  # a row at a time would touch a cache line for every value
