@@ -166,14 +166,18 @@ def test_a_fork_shares_nothing_and_keeps_its_own_pool():
 
 def test_what_is_kept_is_bounded_and_the_system_may_take_it():
     before = system_says("Rss")
-    arrays = [filled(1, 60) for _ in range(6)]
+    arrays = [filled(1, 60) for _ in range(6)] + [filled(1, 258)]
     del arrays
-    filled(1, 258)
-    assert 230 < system_says("LazyFree") <= system_says("Rss") - before + 8 < 256
+    assert 230 < system_says("Rss") - before < 256
+    memory._pool._tick(), memory._pool._tick()
+    assert system_says("LazyFree") > 230
+    reused = filled(2, 60)
+    assert system_says("LazyFree") < 190
+    assert reused.min() == 2
 
 
 def test_a_buffer_goes_when_calls_stop_needing_it(monkeypatch):
-    monkeypatch.setattr(memory, "_TICK", 0.2)
+    monkeypatch.setattr(memory, "_TICK", 0.02)
     before, held = system_says("Rss"), filled(1, 100)
     filled(1, 200)
     for _ in range(50):  # calls of another size go on

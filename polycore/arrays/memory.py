@@ -5,6 +5,7 @@ a freed output is kept, but only briefly, within a bound, and marked so that the
 it back at any time.
 """
 
+import math
 import mmap
 import os
 import threading
@@ -19,22 +20,20 @@ from polycore.kernels.cpu import forks
 
 LARGE_BYTES = 2**22
 MOST_KEPT_BYTES = 2**28
+_FEW_ITEMS = LARGE_BYTES // 16  # too few to be large in any dtype
 ALIGNMENT = 64  # a cache line; TensorFlow copies an array that starts anywhere else
 _HUGE_PAGE = 2**21
-_TICK = 1.0  # seconds. A buffer goes at the second tick after it was freed.
+# Seconds. A buffer that lies unused for a whole tick is offered to the system. To do that at once
+# would add a fifth to every call of a loop.
+_TICK = 0.1
+_KEPT_TICKS = 15
 
 
 def empty(shape: tuple[int, ...], dtype: DTypeLike, order: Literal["C", "F"] = "C") -> np.ndarray:
     """`np.empty` for numbers. A result of `LARGE_BYTES` or more starts on a cache line."""
-    try:
-        # Untouched, it costs little at any size, and NumPy has checked the arguments.
-        array = np.empty(shape, dtype, order)
-    except MemoryError:
-        release()
-        array = np.empty(shape, dtype, order)
-    if (size := array.nbytes) < LARGE_BYTES:
-        return array
-    del array
+    count = math.prod(shape)
+    if count < _FEW_ITEMS or (size := count * np.dtype(dtype).itemsize) < LARGE_BYTES:
+        return np.empty(shape, dtype, order)
     return np.ndarray(shape, dtype, _bytes(size), order=order)
 
 
@@ -45,8 +44,9 @@ def release() -> None:
 
 def _bytes(size: int) -> np.ndarray:
     if hasattr(mmap, "MADV_FREE") and size <= _pool.most_bytes:
-        with suppress(OSError):  # the process may have no more mappings
+        with suppress(OSError):  # no more mappings, or a system that cannot take pages back
             return np.asarray(_Lease(_pool, _pool.take(size), size))
+    release()  # memory may be short
     padded = np.empty(size + ALIGNMENT, np.uint8)
     return padded[-padded.ctypes.data % ALIGNMENT :]
 
@@ -59,19 +59,16 @@ class _Buffer:
         padding = -size % _HUGE_PAGE
         self.size = size + padding if padding <= size // 8 else size
         self._mapping = mmap.mmap(-1, self.size + _HUGE_PAGE, mmap.MAP_PRIVATE)
+        self.offer_to_system()  # raises if that cannot be done
         start = np.frombuffer(self._mapping, np.uint8).ctypes.data
         offset = -start % _HUGE_PAGE
-        self.address, self._free, self.freed_at = start + offset, mmap.MADV_FREE, 0
+        self.address, self.freed_at = start + offset, 0
         with suppress(AttributeError, OSError):  # the system has no huge pages
             self._mapping.madvise(mmap.MADV_HUGEPAGE, offset, self.size)
 
-    def offer_to_system(self) -> bool:
-        """Lets the system take any page that is not written again first. False if it cannot."""
-        try:
-            self._mapping.madvise(self._free)
-        except OSError:
-            return False
-        return True
+    def offer_to_system(self) -> None:
+        """Lets the system take any page that is not written again first."""
+        self._mapping.madvise(mmap.MADV_FREE)
 
 
 class _Pool:
@@ -102,9 +99,10 @@ class _Pool:
         return _Buffer(size)
 
     def give_back(self, buffer: _Buffer) -> None:
-        if not self._ticking.locked() or not buffer.offer_to_system():
-            return
         buffer.freed_at = self._ticks
+        self._keep(buffer)
+
+    def _keep(self, buffer: _Buffer) -> None:
         self.idle[buffer] = True
         room = self.most_bytes if self._ticking.locked() else 0
         for kept in reversed(self.idle.copy()):
@@ -113,17 +111,23 @@ class _Pool:
 
     def _expire(self) -> None:
         """Runs for as long as calls keep coming. Without it, nothing is kept."""
-        while self._ticks < self._taken_at + 2:
+        while self._ticks < self._taken_at + _KEPT_TICKS:
             time.sleep(_TICK)
-            self._ticks += 1
-            self._drop_freed_before(self._ticks - 1)
+            self._tick()
         self._ticking.release()
         self.idle.clear()
 
-    def _drop_freed_before(self, tick: int) -> None:
+    def _tick(self) -> None:
+        self._ticks += 1
         for buffer in self.idle.copy():
-            if buffer.freed_at < tick:
+            age = self._ticks - buffer.freed_at
+            if age >= _KEPT_TICKS:
                 self.idle.pop(buffer, False)
+            # It is out of the pool meanwhile, or the system might take a new output's values.
+            elif age == 2 and self.idle.pop(buffer, False):
+                with suppress(OSError):
+                    buffer.offer_to_system()
+                    self._keep(buffer)
 
 
 class _Lease:
