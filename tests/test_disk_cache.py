@@ -20,7 +20,7 @@ def fill(operands, worker, workers):
 def run(workers=1):
     out = np.zeros(workers, int)
     with event.install_recorder("numba:compile") as recorder:
-        Kernel(fill, "fill", (numba.int64[::1],))((out,), workers, 1)
+        Kernel(fill, "fill", (numba.int64[::1],))((out,), workers, 2**30)
     print(*set(out), "compiled" if recorder.buffer else "loaded")
 """
 

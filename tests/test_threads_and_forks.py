@@ -35,18 +35,45 @@ assert numba.threading_layer() == "{layer}"
     )
 
 
-@pytest.mark.parametrize(("stalls", "most_seconds"), [(lambda call: call == 5, 1.03), (bool, 2.1)])
-def test_one_stall_costs_little_and_a_busy_core_no_more_than_one_thread(
-    stalls, most_seconds, monkeypatch
-):
-    """On a made-up clock: 1,000 jobs of 1 ms in the pool, 8 ms if it stalls, or 2 ms alone."""
-    spent = [1.0]
-    monkeypatch.setattr(threads, "time", SimpleNamespace(perf_counter=lambda: sum(spent)))
-    pacer, alone = threads.Pacer(), itertools.chain([9e-3], itertools.repeat(2e-3))  # one unlucky
-    for call in range(1000):
-        in_pool = partial(spent.append, 8e-3 if stalls(call) else 1e-3)
-        pacer.run(1, in_pool, lambda: spent.append(next(alone)))
-    assert sum(spent[1:]) < most_seconds
+@pytest.mark.parametrize(
+    ("work", "alone", "in_pool", "best"),
+    [
+        pytest.param(2**23, 2e-3, lambda call: 8e-3 if call == 5 else 1e-3, 1e-3, id="one stall"),
+        pytest.param(2**23, 2e-3, lambda call: 8e-3, 2e-3, id="a busy core"),
+        pytest.param(2**23, 2e-3, lambda call: 8e-3 if call < 99 else 1e-3, 1.03e-3, id="it ends"),
+        pytest.param(2**19, 6e-5, lambda call: 4e-5, 4e-5, id="small"),
+        pytest.param(2**19, 6e-5, lambda call: 9e-5, 6e-5, id="small, and slow to wake"),
+        pytest.param(2**19, 6e-5, lambda call: 4e-3 if call % 20 else 4e-5, 6e-5, id="small, busy"),
+    ],
+)
+def test_a_loop_takes_little_longer_than_the_better_way(work, alone, in_pool, best, monkeypatch):
+    """On a made-up clock, where the first turn on the calling thread is an unlucky one."""
+    clock = SimpleNamespace(now=0.0, perf_counter=lambda: clock.now)
+    monkeypatch.setattr(threads, "time", clock)
+
+    def spend(seconds):
+        clock.now += seconds
+
+    pacer, own_times = threads.Pacer(), itertools.chain([5 * alone], itertools.repeat(alone))
+    for call in range(calls := int(4 / best)):
+        pacer.run(work, partial(spend, in_pool(call)), lambda: spend(next(own_times)))
+    assert clock.now < 1.05 * calls * best
+
+
+def test_a_thread_limit_holds_for_the_threads_that_wake():
+    run_python(
+        WORK
+        + """
+import numba, psutil
+numba.set_num_threads(8)
+basis.expand(x[:50])  # loading a kernel imports libraries that have threads
+before = psutil.Process().num_threads()
+with polycore.thread_limit(2):
+    basis.evaluate(x, np.ones(basis.n_terms))
+assert (psutil.Process().num_threads() - before, numba.get_num_threads()) == (1, 8)
+""",
+        NUMBA_NUM_THREADS="8",
+    )
 
 
 def test_forked_children_after_a_parallel_kernel():

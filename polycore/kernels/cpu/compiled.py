@@ -51,7 +51,7 @@ class Kernel:
 
         def in_pool() -> None:
             if threads.has_openmp():
-                self._run_in_pool(operands, workers)
+                threads.run_in_openmp(partial(self._run_in_pool, operands, workers))
             else:
                 python_pool.run(lambda worker: self._run_share(operands, worker, workers), workers)
 

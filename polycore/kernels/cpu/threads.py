@@ -1,11 +1,13 @@
-"""When a kernel may use Numba's thread pool, and with how many threads.
+"""When a kernel may use a pool of threads, and how many.
 
 Running on the calling thread is always safe, and is what happens when:
 
-- the work is small: with a core busy elsewhere, a parallel region can stall for milliseconds;
+- the work is small;
 - the process was forked: GNU OpenMP hangs or kills a child that uses the parent's pool;
-- such jobs have just stalled, as they also do while BLAS's threads are still spinning;
-- another Python thread is in a parallel kernel, and so has the cores.
+- another Python thread is in a parallel kernel, and so has the cores;
+- the pool has been losing time. OpenMP's threads spin while they wait for each other. If another
+  thread wants a core, as BLAS's do for a tenth of a second after each product, two of them come to
+  share one, and each wait lasts a time slice of the scheduler: 4 or 8 ms for a job of any size.
 """
 
 import multiprocessing
@@ -22,10 +24,14 @@ import numba
 
 from polycore.kernels.cpu import forks
 
-PARALLEL_WORK = 2**21  # in output values: a third of a millisecond
-_STALL = 3.5e-3, 30e-3  # seconds: one to a few of the scheduler's time slices
-_REST = 0.25  # seconds without the pool after one
-_CALM = 4  # jobs in the pool without a stall, after which a single one is put down to chance
+# Work is counted in output values, of which a core writes at best ten in a nanosecond.
+PARALLEL_WORK = 2**18
+_BEST_RATE = 1e-10
+
+# The rest are seconds.
+_WORTH_STARTING = 2e-4, 0.02  # for one job, or for many together: the pool needs a build of its own
+_LONG_JOB = 0.03  # beyond which a stall does not matter
+_CREDIT = 3e-4, 0.012  # to begin with, enough to wake the pool; at most, enough for one stall
 
 _pool_lock = threading.Lock()
 _start_lock = forks.wait_for(threading.RLock())
@@ -65,35 +71,70 @@ def _numba_threads() -> int:
 
 
 class Pacer:
-    """Chooses between the pool and the calling thread for jobs of one kind and about one size."""
+    """Chooses between the pool and the calling thread for jobs of one kind and about one size.
+
+    The time that the pool saves is its credit. When it has lost more, it rests for a multiple of
+    the loss, which grows if that keeps happening, so that it can cost only a few percent.
+    """
 
     def __init__(self) -> None:
         # Seconds for a unit of work, as last seen. One unlucky turn must not discredit a way.
-        self._pool_rate, self._own_rates = 0.0, (0.0, 0.0)
-        self._avoid_pool_until, self._calm_jobs = 0.0, 0
+        self._pool_rate, self._own_rates = 0.0, (_BEST_RATE, _BEST_RATE)
+        self._own_seconds, self._credit, self._rest_factor, self._rest_until = (
+            0.0,
+            _CREDIT[0],
+            2,
+            0.0,
+        )
 
     def run(self, work: int, in_pool: Callable[[], None], on_own: Callable[[], None]) -> None:
         start = time.perf_counter()
-        if start < self._avoid_pool_until or not _pool_lock.acquire(blocking=False):
+        is_worth_it = (
+            work * _BEST_RATE > _WORTH_STARTING[0] or self._own_seconds > _WORTH_STARTING[1]
+        )
+        if is_worth_it and start >= self._rest_until and _pool_lock.acquire(blocking=False):
+            try:
+                in_pool()
+            finally:
+                _pool_lock.release()
+            self._note_pool(work, start, time.perf_counter())
+        else:
             on_own()
-            self._own_rates = self._own_rates[1], (time.perf_counter() - start) / work
-            if not self._pool_is_worse():
-                self._avoid_pool_until = 0.0
-            return
-        try:
-            in_pool()
-        finally:
-            _pool_lock.release()
-        elapsed = time.perf_counter() - start
-        self._pool_rate = elapsed / work
-        has_stalled = _STALL[0] < elapsed < _STALL[1] and self._pool_is_worse()
-        if has_stalled and self._calm_jobs < _CALM:
-            self._avoid_pool_until = start + _REST
-        self._calm_jobs = 0 if has_stalled else self._calm_jobs + 1
+            self._note_own(work, time.perf_counter() - start)
 
-    def _pool_is_worse(self) -> bool:
-        """By a margin, since jobs differ. It holds too until the calling thread has run two."""
-        return self._pool_rate > 1.5 * min(self._own_rates)
+    def _note_own(self, work: int, seconds: float) -> None:
+        self._own_seconds += seconds
+        self._own_rates = self._own_rates[1], seconds / work
+        if self._pool_rate < min(self._own_rates):  # the loss was reckoned against too good a time
+            self._rest_until = 0.0
+
+    def _note_pool(self, work: int, start: float, end: float) -> None:
+        if end - start > _LONG_JOB:
+            return
+        self._pool_rate = (end - start) / work
+        self._credit += work * (min(self._own_rates) - self._pool_rate)
+        if self._credit >= _CREDIT[1]:
+            self._credit, self._rest_factor = _CREDIT[1], 2
+        elif self._credit < 0:
+            self._rest_until = end + self._rest_factor * (_CREDIT[0] - self._credit)
+            self._credit, self._rest_factor = _CREDIT[0], min(4 * self._rest_factor, 32)
+
+
+def run_in_openmp(loop: Callable[[], None]) -> None:
+    """Runs a `prange` loop on no more threads than `thread_limit` allows.
+
+    Numba would wake them all, however few shares there are. And where torch has the same OpenMP
+    with fewer threads, that ends and starts the others at every turn.
+    """
+    if _limit.get() >= numba.config.NUMBA_NUM_THREADS:
+        loop()
+        return
+    usual = numba.get_num_threads()  # each thread has its own setting
+    try:
+        numba.set_num_threads(min(usual, _limit.get()))
+        loop()
+    finally:
+        numba.set_num_threads(usual)
 
 
 @cache
