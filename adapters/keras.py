@@ -173,9 +173,8 @@ class PolynomialExpansion(keras.layers.Layer):
 
             terms = expand(x, self.basis, statistics=(means, stds), lowered=self.lowered)
         elif _BACKEND == "torch":
-            from torch import float32
-
             from polycore.adapters.torch.routing import apply
+            from torch import float32
 
             terms = apply(x, None, means, stds, self._key, self._needs_float64, float32)
         else:

@@ -1,6 +1,7 @@
 """`Basis`: a set of polynomial terms, with the options that choose them."""
 
 import dataclasses
+import json
 from collections.abc import Iterable, Sequence
 from functools import cached_property
 from typing import Any
@@ -107,6 +108,27 @@ class Basis(Expansion):
         return {
             name: value for name, value in fields.items() if value not in (None, False, "power")
         }
+
+    @cached_property
+    def text(self) -> str:
+        """The arguments as JSON, by which files name a basis. Not part of the public interface."""
+        return json.dumps(self.arguments())
+
+    @staticmethod
+    def from_text(text: str) -> "Basis":
+        return Basis(**json.loads(text))
+
+    def check_stored(self, text: str) -> None:
+        """Raises unless a stored `text` names the same columns, however it spells them."""
+        if text == self.text:
+            return
+        stored = Basis.from_text(text)
+        mine, theirs = (
+            (each.n_features, each.n_terms, each.options.family, each.options.domain)
+            for each in (self, stored)
+        )
+        if mine != theirs or self.plan.factor_lists() != stored.plan.factor_lists():
+            raise ValueError(f"it was saved with {stored}, but this layer has {self}")
 
     def __repr__(self) -> str:
         return f"Basis({', '.join(f'{k}={v!r}' for k, v in self.arguments().items())})"

@@ -106,7 +106,7 @@ class Torch:
 
 class TorchLowered(Torch):
     def mode(self):
-        return self.torch.autograd.forward_ad.dual_level()
+        return mock.patch("polycore.adapters.torch.spaces.space_of", lambda x: None)
 
 
 class TorchCuda(Torch):

@@ -1,17 +1,23 @@
 """The torch layers as modules: state, casts, networks and nnbma's files."""
 
+import copy
+
 import nnbma
 import pytest
+import safetensors.torch
 import torch
 from torch import nn
 from torch._subclasses import FakeTensorMode
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing import assert_close
 
+from polycore import Basis
 from polycore.adapters.torch import (
     FullyConnected,
     PolynomialExpansion,
     PolynomialLinear,
     PolynomialNetwork,
+    expand,
 )
 from tests import oracle
 from tests.strategies import sample
@@ -260,16 +266,170 @@ def test_a_layer_can_be_built_and_moved_with_fake_tensors():
         assert PolynomialExpansion(3, 2).double()(torch.ones(5, 3)).shape == (5, 9)
 
 
-def test_an_update_compiles_again_only_if_the_precision_changes(x):
+RECORDED = {
+    "compile": lambda layer, x: torch.compile(layer, fullgraph=True, backend="aot_eager"),
+    "compiled vmap": FROZEN["compiled vmap"],
+    "trace": torch.jit.trace,
+    "make_fx": lambda layer, x: make_fx(layer)(x),
+    "make_fx of vmap": lambda layer, x: make_fx(torch.vmap(layer))(x),
+}
+
+
+@pytest.mark.parametrize("how", RECORDED)
+def test_a_graph_follows_statistics_that_are_written_later(how):
     torch.compiler.reset()
-    graphs, layer = [], PolynomialExpansion(3, 2)
-    compiled = torch.compile(layer, fullgraph=True, backend=lambda g, _: graphs.append(g) or g)
-    counts = []
-    for shift in (0, 1, 1e4, 2e4):
-        layer.update_standardization(x + shift, reset=True)
-        assert_close(compiled(x + shift), layer(x + shift))
-        counts.append(len(graphs))
-    assert counts == [1, 1, 2, 2]
+    x, (layer, source) = (
+        torch.tensor([[1e5], [1e7], [1e9]]),
+        [PolynomialExpansion(1, 6) for _ in "ab"],
+    )
+    graph = RECORDED[how](layer, x)
+    graph(x)
+    source.update_standardization(x)
+    layer.means.data.copy_(source.means), layer.stds.data.copy_(source.stds)
+    means, stds = oracle.statistics(x, degree=6)
+    with torch.compiler.set_stance("fail_on_recompile"):
+        oracle.assert_close(graph(x), (oracle.expand(x, degree=6) - means) / stds, "f")
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_an_export_keeps_float32_where_it_can_and_never_outlives_it(strict, x):
+    layer = PolynomialExpansion(3, 2)
+    layer.update_standardization(x + 20)
+    program = torch.export.export(layer, (x,), strict=strict)
+    computed = [node.meta.get("val") for node in program.graph.nodes if "mul" in node.name]
+    assert {value.dtype for value in computed} == {torch.float32}
+    module = program.module()
+    assert_close(module(x + 20), layer(x + 20), atol=1e-4, rtol=0)
+    layer.update_standardization(x + 1e5, reset=True)
+    module.load_state_dict(layer.state_dict(), strict=False)
+    with pytest.raises(RuntimeError, match="export again"):
+        module(x)
+
+
+def test_long_integers_keep_their_digits_through_a_domain():
+    layer = PolynomialExpansion(1, 1, domain=(1_700_000_000, 1_700_000_004))
+    assert layer(1_700_000_000 + torch.tensor([[1], [3]])).tolist() == [[-0.5], [0.5]]
+
+
+def test_statistics_that_were_cast_behind_the_layers_back_are_refused(x):
+    layer = PolynomialExpansion(3, 2)
+    for buffer in layer.buffers():  # as FSDP's buffer_dtype does
+        buffer.data = buffer.bfloat16()
+    for call in (layer, torch.vmap(layer), layer.update_standardization):
+        with pytest.raises(TypeError, match="buffer_dtype"):
+            call(x)
+
+
+def test_every_module_starts_from_the_meta_device_as_fsdp_starts_it(x):
+    with torch.device("meta"):
+        network = PolynomialNetwork(3, 2, PolynomialLinear(9, 1, 2))
+    for module in network.children():
+        module.to_empty(device="cpu", recurse=False).reset_parameters()
+    assert network(x).isfinite().all()
+
+
+def updated(layer, x):
+    layer.update_standardization(x)
+    return layer
+
+
+@pytest.mark.parametrize(
+    ("saved", "own"),
+    [
+        ({"order": 2, "family": "legendre", "domain": (0, 1)}, {"order": 2, "family": "legendre"}),
+        ({"order": 2, "family": "legendre"}, {"order": 2, "family": "chebyshev"}),
+        ({"terms": [(0,), (1, 2)]}, {"terms": [(1, 2), (0,)]}),
+    ],
+)
+def test_a_state_dict_of_another_basis_is_refused(saved, own, x, tmp_path):
+    source, model = (nn.Sequential(PolynomialLinear(3, 2, **each)) for each in (saved, own))
+    source[0].update_standardization(x)
+    torch.save(source.state_dict(), tmp_path / "state")
+    before = model(x)
+    with pytest.raises(RuntimeError, match=r"saved with Basis\(.*but this layer has Basis\("):
+        model.load_state_dict(torch.load(tmp_path / "state"))
+    assert torch.equal(model(x), before)
+
+
+def test_state_dicts_keep_their_keys_and_load_into_the_same_columns(x, tmp_path):
+    source = updated(PolynomialExpansion(3, 1), x)
+    assert list(source.state_dict()) == ["count", "means", "stds", "spreads"]
+    safetensors.torch.save_model(source, tmp_path / "state")
+    for state in (source.state_dict(), safetensors.torch.load_file(tmp_path / "state")):
+        layer = PolynomialExpansion(3, terms=[(0,), (1,), (2,)])
+        layer.load_state_dict(state)
+        assert torch.equal(layer(x), source(x))
+
+
+DAMAGE = {
+    "size mismatch for means": lambda state: state.update({"poly.means": torch.zeros(3)}),
+    "stds holds 0": lambda state: state["poly.stds"].zero_(),
+    "means holds nan": lambda state: state["poly.means"].fill_(torch.nan),
+    "missing spreads": lambda state: state.pop("poly.spreads"),
+    "rounded to torch.float16": lambda state: state.update({k: v.half() for k, v in state.items()}),
+    "Unexpected key": lambda state: state.update(other=torch.ones(1)),
+    "Missing key": lambda state: state.pop("subnetwork.bias"),
+    "size mismatch for weight": lambda state: state.update({"subnetwork.weight": torch.ones(2)}),
+}
+
+
+@pytest.mark.parametrize("assign", [False, True])
+@pytest.mark.parametrize("message", DAMAGE)
+def test_a_refused_state_dict_changes_nothing(message, assign, x):
+    source, network = (PolynomialNetwork(3, 2, PolynomialLinear(9, 1, 1)) for _ in "ab")
+    state, before = updated(source, x).state_dict(), copy.deepcopy(network.state_dict())
+    parameters = list(network.parameters())
+    DAMAGE[message](state)
+    with pytest.raises(RuntimeError, match=message):
+        network.load_state_dict(state, assign=assign)
+    assert_close(network.state_dict(), before, rtol=0, atol=0)
+    assert all(a is b for a, b in zip(network.parameters(), parameters, strict=True))
+
+
+def test_an_nnbma_subnetwork_keeps_its_gradients(x):
+    subnetwork = nnbma.networks.DenselyConnected(19, 3, 4, 0.5, nn.GELU())
+    network = PolynomialNetwork(3, 3, subnetwork).eval()
+    expected = torch.func.jacfwd(lambda x: subnetwork.forward(network.poly(x)))(x[0])
+    assert expected.abs().min() > 0
+    assert_close(torch.func.jacrev(network)(x[0]), expected)
+    assert network(x).requires_grad
+
+
+def test_output_features():
+    for subnetwork, size in [
+        (FullyConnected([9, 4], nn.ELU()), 4),
+        (nn.Sequential(nn.Linear(9, 5), nn.Linear(5, 2), nn.Dropout()), 2),
+        (nn.Tanh(), None),
+    ]:
+        assert PolynomialNetwork(3, 2, subnetwork).output_features == size
+
+
+def test_nnbma_networks_work_whole_on_our_layer(x, tmp_path, monkeypatch):
+    def make():
+        subnetwork = nnbma.networks.FullyConnected([9, 8, 2], nn.ELU(), outputs_names=["a", "b"])
+        network = nnbma.networks.PolynomialNetwork(3, 2, subnetwork, outputs_names=["a", "b"])
+        return updated(network, x.numpy())
+
+    old = make()
+    old.save("old", str(tmp_path))
+    monkeypatch.setattr(
+        nnbma.networks.polynomial_network, "PolynomialExpansion", PolynomialExpansion
+    )
+    new = make()
+    new.save("new", str(tmp_path))
+    for name, original in (("old", old), ("new", new)):
+        loaded = nnbma.networks.NeuralNetwork.load(name, str(tmp_path))
+        assert isinstance(loaded.poly, PolynomialExpansion)
+        assert_close(loaded.copy().evaluate(x.numpy()), original(x.numpy()))
+        loaded.restrict_to_output_subset(["b"])
+        assert_close(loaded(x), original(x)[:, 1:])
+
+
+def test_the_function_takes_statistics_of_any_float_type(x):
+    basis, means, stds = Basis(3, 2), torch.ones(9), torch.full((9,), 2.0)
+    assert_close(expand(x, basis, statistics=(means, stds)), (expand(x, basis) - 1) / 2)
+    compiled = torch.compile(lambda x: expand(x, basis), fullgraph=True, backend="aot_eager")
+    oracle.assert_close(compiled(x), oracle.expand(x, degree=2), "f")
 
 
 def test_a_layer_can_be_built_and_moved_inside_a_transform(x):

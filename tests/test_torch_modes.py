@@ -14,7 +14,8 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
-from polycore.adapters.torch import PolynomialExpansion, PolynomialLinear, context, routing
+from polycore.adapters.torch import PolynomialExpansion, PolynomialLinear, autograd, context
+from polycore.adapters.torch import functional as ours
 from tests import oracle
 from tests.processes import run_python
 from tests.strategies import sample
@@ -172,9 +173,14 @@ MODES = {
 }
 
 
-@pytest.mark.parametrize("outputs", [0, 2, 20], ids=["expansion", "fused", "blocks"])
+@pytest.mark.parametrize(
+    ("outputs", "smallest"),
+    [(0, 0), (2, 0), (20, 0), (0, 10**9), (2, 10**9)],
+    ids=["expansion", "fused", "blocks", "small expansion", "small fused"],
+)
 @pytest.mark.parametrize("mode", MODES)
-def test_equals_plain_operations(mode, outputs):
+def test_equals_plain_operations(mode, outputs, smallest, monkeypatch):
+    monkeypatch.setattr(autograd, "SMALLEST_TRANSFORMED_JOB", smallest)
     torch.compiler.reset()
     layer = make_layer(outputs)
     assert_close(
@@ -208,7 +214,8 @@ def test_inductor_runs_the_kernels():
 def test_the_operator_keeps_torchs_rules():
     layer = make_layer(2)
     for weight in (None, layer.weight):
-        arguments = points().requires_grad_(), weight, layer.means, layer.stds, layer._key, False
+        operands = points().requires_grad_(), weight, *[None] * 7
+        arguments = layer.basis.text, 2, [], layer.means, layer.stds, *operands
         assert set(torch.library.opcheck(torch.ops.polycore.expand, arguments).values()) == {
             "SUCCESS"
         }
@@ -271,8 +278,8 @@ def test_meta_device():
 
 def test_plain_calls_run_the_kernels(monkeypatch):
     layer = make_layer(0)
-    monkeypatch.setattr(routing, "lower", None)
-    monkeypatch.setattr("polycore.adapters.torch.autograd.lower", None)
+    monkeypatch.setattr(ours, "lower", None)
+    monkeypatch.setattr(autograd, "lower", None)
     saved = []
     with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
         gradients(layer, x := points(), lambda x: layer(x).sum(0))
@@ -285,21 +292,16 @@ def test_private_names_still_answer():
     assert not context.is_legacy_batched(points())
     seen = []
     func.vmap(lambda x: seen.append(context.is_transforming()) or x)(points())
-    with forward_ad.dual_level():
-        seen.append(context.is_transforming())
+    func.jacfwd(func.jacrev(lambda x: seen.append(context.transforms()) or x))(points())
     make_fx(lambda x: seen.append(context.count_dispatch_modes()) or x)(points())
     torch._vmap_internals._vmap(lambda x: seen.append(context.is_legacy_batched(x)) or x)(points())
-    assert seen == [True] * 4
-    x = points()
-    assert context.count_writes(x) == context.count_writes(x) != context.count_writes(x.add_(1))
+    assert seen == [True, {"Vmap", "Jvp", "Grad"}, True, True]
 
 
-@pytest.mark.parametrize(
-    "name", ["_transforms_are_active", "count_dispatch_modes", "is_legacy_batched"]
-)
+@pytest.mark.parametrize("name", ["is_transforming", "count_dispatch_modes", "is_legacy_batched"])
 def test_results_stay_right_without_a_private_name(name, monkeypatch):
     layer = make_layer(2)
-    monkeypatch.setattr(context, name, context._assume_so)
+    monkeypatch.setattr(context, name, context._always)
     for mode in ("backward", "vmap of jacfwd twice", "vectorized jacobian", "make_fx"):
         assert_close(MODES[mode](layer, points()), MODES[mode](Plain(layer), points()))
 

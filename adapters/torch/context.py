@@ -1,47 +1,106 @@
-"""What torch is doing at the moment. Every private name of torch's that we use is here.
+"""What torch is doing at the moment. The private names of torch's that tell us are all here.
 
-If a later torch drops one, its stand-in leads to a slower route and the same results.
+If a later torch drops one, its stand-in leads to a slower route, or to an error.
 """
 
+import sys
 from collections.abc import Callable
-from typing import Any, TypeVar
+from contextlib import AbstractContextManager, nullcontext
+from functools import cache, wraps
+from typing import Any, ParamSpec, TypeVar
 
 import torch
+from torch import Tensor
 from torch.autograd import forward_ad
 
-_Function = TypeVar("_Function", bound=Callable[..., Any])
+_Arguments, _Result = ParamSpec("_Arguments"), TypeVar("_Result")
+_functorch = getattr(torch._C, "_functorch", None)
 
 
-def _assume_so(*_: Any) -> bool:
+def _always(*_: object) -> bool:
     return True
 
 
-_transforms_are_active = getattr(torch._C, "_are_functorch_transforms_active", _assume_so)
-count_dispatch_modes = getattr(torch._C, "_len_torch_dispatch_stack", _assume_so)
-is_legacy_batched = getattr(
-    getattr(torch._C, "_functorch", None), "is_legacy_batchedtensor", _assume_so
-)
-current_stream = getattr(
-    torch._C,
-    "_cuda_getCurrentRawStream",
-    lambda device: torch.cuda.current_stream(device).cuda_stream,
-)
+is_transforming = getattr(torch._C, "_are_functorch_transforms_active", _always)
+count_dispatch_modes = getattr(torch._C, "_len_torch_dispatch_stack", _always)
+is_legacy_batched = getattr(_functorch, "is_legacy_batchedtensor", _always)
+is_zero_tensor = getattr(Tensor, "_is_zerotensor", lambda tensor: False)
+_set_forward_mode = getattr(forward_ad, "_set_fwd_grad_enabled", None)
+_interpreters = getattr(_functorch, "get_interpreter_stack", None)
+_will_execute = getattr(torch._C, "_will_engine_execute_node", _always)
 
 
-def is_transforming() -> bool:
-    """Under torch.func or forward AD, where a foreign kernel would lose derivatives silently."""
-    return _transforms_are_active() or getattr(forward_ad, "_current_level", 0) >= 0
+def is_plain(tensor: object) -> bool:
+    """False for a subclass, which includes the stand-ins of torch's tracers."""
+    return type(tensor) is Tensor or type(tensor) is torch.nn.Parameter
 
 
-def count_writes(tensor: torch.Tensor) -> object:
-    """Unequal before and after a write in place. Inference tensors keep no count."""
-    return 0 if tensor.is_inference() else getattr(tensor, "_version", object())
+def has_tangent(tensor: Tensor) -> bool:
+    """In the innermost forward mode."""
+    try:
+        return forward_ad.unpack_dual(tensor).tangent is not None
+    except RuntimeError:  # a legacy batched tensor cannot tell
+        return True
 
 
-def constant_to_the_compiler(function: _Function) -> _Function:
+def assert_in_graph(condition: Tensor, message: str) -> None:
+    torch._assert_async(condition, message)
+
+
+def outside_any_trace() -> AbstractContextManager[object]:
+    from torch.utils._python_dispatch import _disable_current_modes
+
+    return _disable_current_modes()
+
+
+def transforms() -> set[str]:
+    """The kinds of torch.func transform around this call, such as "Vmap", "Grad" and "Jvp"."""
+    stack = _interpreters and _set_forward_mode and _interpreters()
+    return {each.key().name for each in stack} if stack else {"Unknown"}
+
+
+def forward_mode() -> AbstractContextManager[object]:
+    """Only transforms need it, and without the name they take the lowered form."""
+    return _set_forward_mode(True) if _set_forward_mode else nullcontext()
+
+
+def will_execute(node: torch.autograd.graph.Node) -> bool:
+    """Whether this backward pass goes on to a node. `needs_input_grad` covers every pass."""
+    try:
+        return _will_execute(node)
+    except RuntimeError:  # its answer for a leaf that `autograd.grad` was asked for
+        return True
+
+
+def real_tensor(tensor: Any) -> Tensor | None:
+    """The tensor itself, or that which an export put this fake one in the place of."""
+    if is_plain(tensor):
+        return tensor
+    try:
+        converter = tensor.fake_mode.fake_tensor_converter
+        known = converter.meta_converter.describer.lookup_tensor.items()
+        return next(real for real, key in known if converter.tensor_memo.get(key) is tensor)
+    except (AttributeError, StopIteration):
+        return None
+
+
+def constant_to_the_compiler(
+    function: Callable[_Arguments, _Result],
+) -> Callable[_Arguments, _Result]:
     """`torch.compiler.assume_constant_result`, without the second it takes to import Dynamo."""
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]
     return function
+
+
+def hidden_from_dynamo(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
+    """`torch.compiler.disable`, likewise. Dynamo also meets backward passes of eager graphs."""
+    disabled = cache(lambda: torch.compiler.disable(function))
+
+    @wraps(function)
+    def call(*arguments: _Arguments.args, **keywords: _Arguments.kwargs) -> _Result:
+        return (disabled() if "torch._dynamo" in sys.modules else function)(*arguments, **keywords)
+
+    return call
 
 
 @constant_to_the_compiler

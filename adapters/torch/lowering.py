@@ -1,78 +1,161 @@
-"""The core's lowered form, in torch's operations."""
+"""The core's lowered form in torch's operations, and the arithmetic that it takes."""
 
+import math
+from collections.abc import Sequence
 from contextlib import nullcontext
-from functools import partial
+from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from polycore import lowered
 from polycore.adapters.torch import context
 from polycore.adapters.torch.keys import plan_of
+from polycore.adapters.torch.spaces import CPU, as_array
+from polycore.arrays.checks import check_shape
+from polycore.derivatives import Call, Operand
+from polycore.kernels.interface import Statistics
+from polycore.statistics.precision import EXPORTED_LOSS, MOST_LOSS, USUAL_LOSS, exceeds_float32
 from polycore.terms.plan import Plan
 
-
-def _take(values: Tensor, index: Tensor) -> Tensor:
-    return values.gather(-1, index.expand(*values.shape[:-1], -1))
+_UNCHANGED, _FLOAT32, _GUARDED_FLOAT32, _FLOAT64 = range(4)
 
 
-def _concatenate(parts: list[Tensor]) -> Tensor:
-    return torch.cat(parts, -1)
+@dataclass(kw_only=True)
+class _Primitives(lowered.Primitives):
+    plan: Plan
+    device: torch.device
+
+    def constant(self, table: np.ndarray) -> Tensor:
+        if self.device.type == "cpu" or context.count_dispatch_modes() or torch.jit.is_tracing():
+            return torch.from_numpy(table).to(self.device)
+        # Copying to a GPU on every call would wait for it. What is kept must outlive this context.
+        kept = self.plan.derived(_tables_on, self.device)
+        if id(table) not in kept:
+            with torch.inference_mode(False):
+                kept[id(table)] = torch.func.debug_unwrap(torch.from_numpy(table).to(self.device))
+        return kept[id(table)]
+
+    def take(self, values: Tensor, index: np.ndarray) -> Tensor:
+        return values.gather(-1, self.constant(index).expand(*values.shape[:-1], -1))
+
+    def concatenate(self, parts: Sequence[Tensor]) -> Tensor:
+        return torch.cat(list(parts), -1)
+
+    def ones_like(self, values: Tensor) -> Tensor:
+        return torch.ones_like(values)
+
+    def linear(self, values: Tensor, weights: Tensor) -> Tensor:
+        is_cast = is_autocast(values)
+        with torch.autocast(self.device.type, enabled=False) if is_cast else nullcontext():
+            return values @ weights.T
+
+    def add_at(self, values: Tensor, index: np.ndarray, width: int) -> Tensor:
+        zeros = values.new_zeros((*values.shape[:-1], width))
+        return zeros.index_add(values.ndim - 1, self.constant(index), values)
 
 
-_PRIMITIVES = lowered.Primitives(_take, _concatenate, torch.ones_like)
-
-
-def _recipe(key: str, is_double: bool) -> lowered.Recipe:
-    return plan_of(key).derived(lowered.make_recipe, "float64" if is_double else "float32")
-
-
-def _table(key: str, is_double: bool, device: torch.device, position: int) -> Tensor:
-    table = _recipe(key, is_double).tables[position]
-    if device.type == "cpu" or context.count_dispatch_modes() or torch.jit.is_tracing():
-        return torch.from_numpy(table).to(device)
-    # Copying to a GPU on every call would wait for it. What is kept must outlive this context.
-    kept = plan_of(key).derived(_tables_on, device, is_double)
-    if position not in kept:
-        with torch.inference_mode(False):
-            kept[position] = torch.func.debug_unwrap(torch.from_numpy(table).to(device))
-    return kept[position]
-
-
-def _tables_on(plan: Plan, device: torch.device, is_double: bool) -> dict[int, Tensor]:
+def _tables_on(plan: Plan, device: torch.device) -> dict[int, Tensor]:
     return {}
-
-
-def lower(
-    x: Tensor,
-    weight: Tensor | None,
-    means: Tensor | None,
-    stds: Tensor | None,
-    key: str,
-    needs_float64: bool,
-) -> Tensor:
-    is_double = x.dtype == torch.float64 or (needs_float64 and x.device.type != "mps")
-    dtype, device = torch.float64 if is_double else torch.float32, x.device
-    statistics = None
-    if means is not None and stds is not None:
-        statistics = means.to(device, dtype), stds.to(device, dtype)
-    table = partial(_table, key, is_double, device)
-    steps = _recipe(key, is_double).steps
-    terms = lowered.expand(_PRIMITIVES, steps, table, x.to(dtype), statistics)
-    if weight is not None:
-        with torch.autocast(device.type, enabled=False) if is_autocast(x) else nullcontext():
-            terms = terms @ weight.to(dtype).T
-    return terms.to(x.dtype)
-
-
-@context.constant_to_the_compiler
-def hide_from_dynamo() -> None:
-    """Dynamo cannot follow the building of tables; the stage after it records `lower` as it runs.
-
-    Dynamo calls this as it traces, by which time importing it costs nothing.
-    """
-    torch.compiler.allow_in_graph(lower)
 
 
 def is_autocast(x: Tensor) -> bool:
     return not x.is_meta and torch.is_autocast_enabled(x.device.type)
+
+
+def lower(key: str, statistics: Statistics | None, call: Call) -> Tensor:
+    means, stds = (None, None) if statistics is None else statistics[:2]
+    arithmetic = _UNCHANGED if statistics is None else _arithmetic(means, stds, call.x)
+    if torch.compiler.is_compiling():
+        _allow_in_graph()
+    return _lower(key, int(call.by), call.orders, arithmetic, means, stds, *call.operands)
+
+
+def _arithmetic(means: Tensor, stds: Tensor, x: Tensor) -> int:
+    """Float64 wherever the values can change unseen, or reading them would wait for a GPU."""
+    is_compiling, is_tracing = torch.compiler.is_compiling(), torch.jit.is_tracing()
+    if is_compiling and context.is_exporting():
+        return _GUARDED_FLOAT32 if _suits_an_export(means, stds) else _FLOAT64
+    if is_tracing and torch.onnx.is_in_onnx_export():
+        return _FLOAT32 if _suits_an_export(means, stds) else _FLOAT64
+    has_float64 = x.device.type != "mps"
+    is_recorded = is_compiling or is_tracing or context.count_dispatch_modes()
+    if is_recorded or not (_is_constant_on_host(means) and _is_constant_on_host(stds)):
+        return _FLOAT64 if has_float64 else _GUARDED_FLOAT32
+    offsets, scales = as_array(CPU, means), as_array(CPU, stds)
+    if not offsets.any() and (scales == 1).all():
+        return _UNCHANGED  # under a transform each operation is dear
+    if not exceeds_float32(offsets, scales, USUAL_LOSS if has_float64 else MOST_LOSS).any():
+        return _FLOAT32
+    if not has_float64:
+        raise ValueError(f"these statistics need float64, which {x.device} lacks; give a domain")
+    return _FLOAT64
+
+
+def _is_constant_on_host(tensor: Tensor) -> bool:
+    return (
+        context.is_plain(tensor)
+        and tensor.is_cpu
+        and torch.func.debug_unwrap(tensor) is tensor
+        and not tensor.requires_grad
+        and not context.has_tangent(tensor)
+    )
+
+
+@context.constant_to_the_compiler
+def _suits_an_export(means: Tensor, stds: Tensor) -> bool:
+    with context.outside_any_trace():
+        offsets, scales = context.real_tensor(means), context.real_tensor(stds)
+        if offsets is None or scales is None or offsets.is_meta:
+            return False
+        return not exceeds_float32(
+            *(as_array(CPU, t.cpu()) for t in (offsets, scales)), EXPORTED_LOSS
+        ).any()
+
+
+def _lower(
+    key: str,
+    by: int,
+    orders: tuple[int, ...],
+    arithmetic: int,
+    means: Tensor,
+    stds: Tensor,
+    x: Tensor,
+    *others: Tensor | None,
+) -> Tensor:
+    plan, is_double = plan_of(key), arithmetic == _FLOAT64 or x.dtype == torch.float64
+    dtype, statistics = torch.float64 if is_double else torch.float32, None
+    if means is not None and not torch.jit.is_tracing():
+        check_shape("means", means.shape, (plan.n_terms,))
+        check_shape("stds", stds.shape, (plan.n_terms,))
+    if arithmetic != _UNCHANGED:
+        statistics = means.to(x.device, dtype), stds.to(x.device, dtype)
+        if arithmetic == _GUARDED_FLOAT32 and not is_double:
+            lost_bits = MOST_LOSS if x.device.type == "mps" else EXPORTED_LOSS + 1
+            is_served = ~exceeds_float32(*statistics, lost_bits).any()
+            context.assert_in_graph(is_served, "the statistics now need float64; export again")
+    rows = math.prod(x.shape[:-1])  # symbolic in some graphs, and a tensor in a trace
+    primitives = _Primitives(
+        "float64" if is_double else "float32",
+        rows if type(rows) is int and not torch.compiler.is_exporting() else None,
+        torch.compiler.is_compiling() and not torch.compiler.is_exporting(),
+        plan=plan,
+        device=x.device,
+    )
+    operands = [each if each is None else _cast(each, dtype) for each in (x, *others)]
+    call = Call.of(Operand(by), orders, operands)
+    return _cast(lowered.compute(primitives, plan, call, statistics), x.dtype)
+
+
+def _cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    return tensor if tensor.dtype == dtype else tensor.to(dtype)
+
+
+@context.constant_to_the_compiler
+def _allow_in_graph() -> None:
+    """Dynamo cannot follow the building of tables; the stage after it records `_lower` as it runs.
+
+    Dynamo calls this as it traces, by which time importing it costs nothing.
+    """
+    torch.compiler.allow_in_graph(_lower)

@@ -4,9 +4,12 @@ from collections.abc import Iterable, Sequence
 from itertools import pairwise
 from typing import Any
 
+import torch
+from numpy.typing import ArrayLike
 from torch import Tensor, nn
 
 from polycore.adapters.torch.layers import PolynomialExpansion
+from polycore.adapters.torch.state import LoadedWhole
 from polycore.terms.options import whole_number
 
 
@@ -52,7 +55,7 @@ class FullyConnected(nn.Module):
         return out.reshape(*x.shape[:-1], self.output_features) if self.batch_norm else out
 
 
-class PolynomialNetwork(nn.Module):
+class PolynomialNetwork(LoadedWhole):
     """A `PolynomialExpansion` (`.poly`) in front of any module (`.subnetwork`), for (..., d).
 
     The subnetwork takes `PolynomialExpansion.expanded_features(order, input_features)` inputs.
@@ -80,29 +83,42 @@ class PolynomialNetwork(nn.Module):
             f"the expansion of {input_features} inputs gives the subnetwork "
             f"{self.poly.n_expanded_features} features"
         )
-        size = _input_size(subnetwork)
+        size = _declared_size(subnetwork, 0, ("input_features", "in_features", "n_features"))
         if size and size != self.poly.n_expanded_features:
             raise ValueError(f"{self._handover}, but the subnetwork takes {size}")
 
-    def update_standardization(self, x: Any, reset: bool = False, *, group: Any = None) -> None:
+    @property
+    def output_features(self) -> int | None:
+        """The subnetwork's number of outputs, or None if it declares none."""
+        names = "output_features", "out_features", "n_expanded_features"
+        return _declared_size(self.subnetwork, -1, names)
+
+    def update_standardization(
+        self,
+        x: Tensor | ArrayLike,
+        reset: bool = False,
+        *,
+        group: "torch.distributed.ProcessGroup | None" = None,
+    ) -> None:
         """Calls `self.poly.update_standardization`."""
         self.poly.update_standardization(x, reset, group=group)
 
     def forward(self, x: Tensor) -> Tensor:
         terms = self.poly(x)
         try:
-            return self.subnetwork(terms)
+            # nnbma's networks have a `__call__` of their own, which turns gradients off.
+            if type(self.subnetwork).__call__ is nn.Module.__call__:
+                return self.subnetwork(terms)
+            return nn.Module.__call__(self.subnetwork, terms)
         except RuntimeError as error:  # not every module declares its input size
             error.add_note(f"In PolynomialNetwork, {self._handover}.")
             raise
 
 
-def _input_size(module: nn.Module) -> int | None:
-    """The size that a module declares, if it does. A lazy one says 0."""
+def _declared_size(module: nn.Module, end: int, names: tuple[str, ...]) -> int | None:
+    """The size that a module declares at its first or last end, if it does. A lazy one says 0."""
     if isinstance(module, nn.Sequential):
-        layers = (layer for layer in module if not isinstance(layer, nn.Dropout | nn.Identity))
-        return _input_size(next(layers, nn.Identity()))
-    sizes = (
-        getattr(module, name, None) for name in ("input_features", "in_features", "n_features")
-    )
+        layers = [layer for layer in module if not isinstance(layer, nn.Dropout | nn.Identity)]
+        return _declared_size(layers[end], end, names) if layers else None
+    sizes = (getattr(module, name, None) for name in names)
     return next((size for size in sizes if isinstance(size, int)), None)

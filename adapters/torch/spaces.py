@@ -1,27 +1,42 @@
-"""Tensors as operands of the kernels."""
-
-import math
-import warnings
-from functools import cache, lru_cache
-from importlib.util import find_spec
-from typing import Any
+"""Running the kernels on tensors."""
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.utils.dlpack import to_dlpack
 
+from polycore import derivatives, operations
 from polycore.adapters.torch import context
-from polycore.arrays.gpu_space import GpuSpace
-from polycore.arrays.spaces import HOST, Space
+from polycore.arrays.spaces import HostSpace, Space
+from polycore.derivatives import Call
 from polycore.kernels.cpu.threads import thread_limit
+from polycore.kernels.interface import Array, Direction, Statistics, Terms
 from polycore.terms.plan import Plan
 
-_DTYPE_NAMES = {
-    getattr(torch, name): name for name in ("float16", "bfloat16", "float32", "float64")
-}
-_HUGE_PAGE_VALUES = 2**20
-_SMALL_WORK = 2**16
+_SMALL_WORK = 2**14  # inputs times terms, below which no kernel would start a thread
+
+
+class _CpuSpace(HostSpace):
+    """CPU tensors, seen as NumPy arrays."""
+
+    def matmul(self, left: np.ndarray, right: np.ndarray, out: np.ndarray) -> np.ndarray:
+        # NumPy's BLAS would spin threads of its own beside torch's.
+        torch.matmul(torch.from_dlpack(left), torch.from_dlpack(right), out=torch.from_numpy(out))
+        return out
+
+
+CPU = _CpuSpace()
+
+
+def space_of(x: Tensor) -> Space | None:
+    """None on a device without kernels."""
+    if x.is_cpu:
+        return CPU
+    if not x.is_cuda:
+        return None
+    from polycore.adapters.torch.cuda import cuda_space
+
+    return cuda_space(x)
 
 
 class _Exported:
@@ -32,83 +47,65 @@ class _Exported:
     def __init__(self, tensor: Tensor) -> None:
         self.tensor = tensor
 
-    def __dlpack__(self, **_: Any) -> Any:
+    def __dlpack__(self, **_: object) -> object:
         return to_dlpack(self.tensor)
 
 
-def _as_array(operand: Any) -> Any:
-    if not isinstance(operand, Tensor):
-        return operand
-    if operand.dtype is torch.bfloat16:  # which NumPy lacks
-        operand = operand.view(torch.int16)
-    return np.from_dlpack(_Exported(operand))
+def as_array(space: Space, tensor: Tensor) -> Array:
+    """An array of the space, with the values that the tensor stands for in real memory."""
+    if tensor.layout is not torch.strided:  # a sparse gradient
+        tensor = tensor.to_dense()
+    if tensor.is_neg():
+        tensor = tensor.resolve_neg()
+    if tensor.data_ptr() <= 8 * tensor.storage_offset() and tensor.numel():
+        if not context.is_zero_tensor(tensor):
+            raise ValueError(f"a tensor of shape {tuple(tensor.shape)} has no memory to read")
+        tensor = torch.zeros((), dtype=tensor.dtype, device=tensor.device).expand(tensor.shape)
+    if space is not CPU:
+        return tensor.detach()
+    if tensor.dtype is torch.bfloat16:  # which NumPy lacks
+        tensor = tensor.view(torch.int16)
+    return np.from_dlpack(_Exported(tensor))  # type: ignore[arg-type]
 
 
-class _CpuSpace:
-    most_fused_outputs, block_size = HOST.most_fused_outputs, HOST.block_size
-    xp: Any = torch
-
-    def empty(self, shape: tuple[int, ...], like: Tensor) -> Tensor:
-        if math.prod(shape) < _HUGE_PAGE_VALUES:
-            return like.new_empty(*shape)
-        # NumPy asks the system for huge pages, which are several times faster to fill.
-        return torch.from_numpy(np.empty(shape, f"i{like.itemsize}")).view(like.dtype)
-
-    def launch(self, kernel: str, plan: Plan, scaling: Any, *operands: Any) -> Any:
-        arrays = [*map(_as_array, operands)]
-        if len(arrays[0]) * plan.n_terms < _SMALL_WORK:
-            return HOST.launch(kernel, plan, scaling, *arrays)
-        with thread_limit(torch.get_num_threads()):
-            return HOST.launch(kernel, plan, scaling, *arrays)
+def _as_tensor(array: Array, dtype: torch.dtype) -> Tensor:
+    if isinstance(array, Tensor):
+        return array
+    tensor = torch.from_numpy(array)
+    return tensor.view(dtype) if dtype is torch.bfloat16 else tensor
 
 
-class _CudaSpace(GpuSpace):
-    xp: Any = torch
-
-    def __init__(self, device: int, stream: int) -> None:
-        super().__init__(device, stream)
-        self._device = device
-
-    def empty(self, shape: tuple[int, ...], like: Tensor) -> Tensor:
-        return like.new_empty(*shape)
-
-    def allocate(self, shape: tuple[int, ...], dtype: str) -> Tensor:
-        return torch.empty(shape, dtype=getattr(torch, dtype), device=self._device)
-
-    def address(self, array: Tensor) -> int:
-        return array.data_ptr()
-
-    def describe(self, matrix: Tensor) -> tuple[int, int, int]:
-        return matrix.data_ptr(), *matrix.stride()  # type: ignore[return-value]
-
-    def dtype_name(self, array: Tensor) -> str:
-        return _DTYPE_NAMES[array.dtype]
-
-    def to_host(self, array: Tensor) -> np.ndarray:
-        return array.cpu().numpy()
-
-
-_CPU = _CpuSpace()
-_cuda_space = lru_cache(maxsize=128)(_CudaSpace)
-
-
-def space_of(x: Tensor) -> Space:
-    if x.is_cpu:
-        return _CPU
-    device = x.get_device()
-    return _cuda_space(device, context.current_stream(device))
-
-
-@cache
-def has_cuda_kernels() -> bool:
-    if torch.version.cuda is None:  # AMD's cards are called "cuda" too
-        return False
-    if find_spec("numba_cuda") is not None:
-        return True
-    extra = f"cu{torch.version.cuda.partition('.')[0]}"
-    warnings.warn(
-        f"polycore is using torch's own operations on this GPU. Install "
-        f"polycore-features[{extra}] for its CUDA kernels, which are several times faster.",
-        stacklevel=2,
+@context.hidden_from_dynamo
+def run(
+    plan: Plan, statistics: Statistics | None, call: Call, with_weights: bool = False
+) -> list[Tensor]:
+    """The call's result. A gradient by x can bring that by the weights, from the same pass."""
+    by, x, weights, cotangent, directions = call
+    if (space := space_of(x)) is None:
+        raise ValueError(f"x is on {x.device}, where polycore's kernels cannot run")
+    if not x.is_floating_point():  # a 16-bit integer would pass for bfloat16
+        raise TypeError(f"x has dtype {x.dtype}, expected floats")
+    if statistics is not None:
+        statistics = Statistics(as_array(space, statistics[0]), as_array(space, statistics[1]))
+    arrays = Call(
+        by,
+        as_array(space, x),
+        None if weights is None else as_array(space, weights),
+        None if cotangent is None else as_array(space, cotangent),
+        directions and tuple([Direction(as_array(space, v), order) for v, order in directions]),
     )
-    return False
+    if x.numel() * plan.n_terms < _SMALL_WORK:
+        results = _results(space, plan, statistics, arrays, with_weights)
+    else:
+        with thread_limit(torch.get_num_threads()):
+            results = _results(space, plan, statistics, arrays, with_weights)
+    return [_as_tensor(each, x.dtype) for each in results]
+
+
+def _results(
+    space: Space, plan: Plan, statistics: Statistics | None, call: Call, with_weights: bool
+) -> tuple[Array, ...]:
+    if not with_weights:
+        return (derivatives.run(space, plan, statistics, call),)
+    terms = Terms(plan, call.x, statistics, call.directions)
+    return operations.evaluate_gradients(space, terms, call.weights, call.cotangent)
