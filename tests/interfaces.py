@@ -4,7 +4,9 @@ A run names its interfaces with `--interfaces`; a missing framework then fails i
 """
 
 import contextlib
+import functools
 import importlib
+from unittest import mock
 
 import numpy as np
 

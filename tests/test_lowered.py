@@ -8,7 +8,7 @@ import pytest
 from hypothesis import assume, example, given, settings
 from hypothesis import strategies as st
 
-from polycore import Basis, lowered
+from polycore import Basis, Standardizer, lowered
 from polycore.derivatives import Call, Operand
 from polycore.kernels.interface import Direction
 from polycore.lowered import factors, products
@@ -114,3 +114,11 @@ def test_single_factors_need_no_gather(rows, is_compiled):
 def test_many_rows_are_sliced_unless_the_graph_would_be_huge(is_compiled):
     assert "take" not in operations_of(Basis(10, 3), 10**5, is_compiled)
     assert operations_of(Basis(1500, 2), 10**5, is_compiled).total() < 8
+
+
+@given(any_primitives)
+def test_huge_constant_terms_cancel(primitives):
+    x = np.tile([12345.678, -9876.543, 7777.7], (2, 1))
+    standardizer = Standardizer(Basis(3, 5)).update(x)
+    statistics = standardizer.means, standardizer.stds
+    assert not lowered.expand(primitives, standardizer.plan, x, statistics).any()

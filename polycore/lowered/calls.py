@@ -50,15 +50,23 @@ def expand(
         [levels] = factor_planes(primitives, plan, factors.mapped(primitives, plan, x), directions)
         terms = form.run(PlaneColumns(primitives), levels).plane(2 ** len(directions) - 1)
     else:
-        form, t = products.cheapest_form(primitives, plan), factors.mapped(primitives, plan, x)
-        terms = form.run(
-            primitives, factors.levels(primitives, plan, t) if form.n_levels > 1 else [t]
-        )
+        # A constant term may be far above its deviation of 1. It cancels only if it is rounded
+        # as the kernels rounded its mean.
+        is_exacting = statistics is not None and primitives.dtype == "float64"
+        form = products.cheapest_form(primitives, plan, keeps_inputs_apart=is_exacting)
+        t = factors.mapped(primitives, plan, x)
+        levels = factors.levels(primitives, plan, t) if form.n_levels > 1 else [t]
+        terms = form.run(primitives, levels)
     if statistics is None:
         return terms
-    means, stds = statistics
-    # A tiny deviation's reciprocal would overflow.
-    return (terms if directions else terms - means) / primitives.divisor(stds)
+    # Dividing, because a tiny deviation's reciprocal would overflow.
+    means, stds = statistics[0], primitives.divisor(statistics[1])
+    if directions:
+        return terms / stds
+    if primitives.is_compiled:
+        # Halving keeps a term's last product from being fused, unrounded, into the difference.
+        return (terms * 0.5 - means * 0.5) / stds * 2.0
+    return (terms - means) / stds
 
 
 def _is_constant(plan: Plan) -> bool:

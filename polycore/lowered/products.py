@@ -111,9 +111,10 @@ def _directly(plan: Plan, of_inputs: bool) -> Form:
     def gather(place: int) -> int:
         return form.gather(partial(slots, place), ONE, sum(widths), plan.n_terms)
 
-    product = gather(0)
-    for place in range(1, plan.options.highest if of_inputs else len(plan.stages) + 2):
-        product = form.multiply(product, gather(place))
+    *places, last = range(plan.options.highest if of_inputs else len(plan.stages) + 2)
+    product = gather(last)
+    for place in reversed(places):
+        product = form.multiply(gather(place), product)
     return form
 
 
@@ -142,7 +143,7 @@ def _forms(plan: Plan, is_compiled: bool, keeps_inputs_apart: bool) -> list[Form
 
 
 def cheapest_form(primitives: Primitives, plan: Plan, keeps_inputs_apart: bool = False) -> Form:
-    """With `keeps_inputs_apart`, the two sides of each product share no input."""
+    """With `keeps_inputs_apart`, products go in the kernels' order: their sides share no input."""
     rows = _USUAL_ROWS if primitives.rows is None else primitives.rows
     rows = _COMPILED_ROWS if primitives.is_compiled else rows
     forms = plan.derived(_forms, primitives.is_compiled, keeps_inputs_apart)
