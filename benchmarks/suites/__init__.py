@@ -15,6 +15,7 @@ PAGES = {
             "numpy",
             "torch",
             "keras",
+            "jax",
             "sklearn",
             "dask",
             "conditions",
