@@ -5,6 +5,7 @@ a freed output is kept, but only briefly, within a bound, and marked so that the
 it back at any time.
 """
 
+import ctypes
 import math
 import mmap
 import os
@@ -40,6 +41,14 @@ def empty(shape: tuple[int, ...], dtype: DTypeLike, order: Literal["C", "F"] = "
 def release() -> None:
     """Gives every kept buffer back to the system."""
     _pool.idle.clear()
+
+
+def prefer_huge_pages(array: np.ndarray) -> None:
+    """For a contiguous output that another library allocated. Small pages clear far more slowly."""
+    if array.nbytes >= LARGE_BYTES and hasattr(mmap, "MADV_HUGEPAGE"):
+        skipped = -array.ctypes.data % mmap.PAGESIZE
+        start, size = ctypes.c_void_p(array.ctypes.data + skipped), array.nbytes - skipped
+        ctypes.CDLL(None).madvise(start, ctypes.c_size_t(size), mmap.MADV_HUGEPAGE)
 
 
 def _bytes(size: int) -> np.ndarray:
