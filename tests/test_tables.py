@@ -162,6 +162,7 @@ def test_values_that_float64_cannot_tell_apart_are_refused():
         frame,
         pl.from_pandas(frame),
         pa.table(frame),
+        sparse.coo_array(huge[:, None]),
         lazy(frame),
         da.from_array(huge[:, None], chunks=1)[::20].repeat(20, axis=0),
     ):
@@ -230,8 +231,11 @@ def test_dask_names_the_first_bad_row_of_all_blocks():
     [
         ("a;b\n1;2\n", r"'a;b' has '1;2' in row 0 .*sep="),
         ('a,b\n1,2\n2,"1,234.5"\n', r"'b' has '1,234.5' in row 1 .*thousands="),
-        ("a,b\n1,2\n2,5 kg\n", r"'b' has '5 kg' in row 1 .*Strip the unit"),
-        ("a,b\n1,2\nTotal,2\n", r"'a' has 'Total' in row 1 .*skip that row"),
+        ("a,b\n1,2\n2,5 kg\n", r"'b' has '5 kg' in row 1 .*no unit"),
+        ("a,b\n1,2\nTotal,2\n", r"'a' has 'Total' in row 1 .*skip its row"),
+        ("a,b\n2024-01-31,2\nTotal,2\n", r"'a' has 'Total' in row 1 "),
+        ("a\tb\n1,5\t2\n", r"sep="),
+        ("a,b\n", r"0 sample"),
         ("a,b,\n1,2,\n", r"'Unnamed: 2' has nan in row 0 .*the column if it is empty"),
     ],
 )
@@ -297,7 +301,7 @@ def test_chosen_terms_cost_nothing_for_each_sparse_column():
     assert peak < 10**6
 
 
-@pytest.mark.parametrize("n", [2, 5000])
+@pytest.mark.parametrize("n", [2, 50, 5000])
 def test_overflow_warns_as_in_numpy(n):
     x = np.ones((n, 2), np.float32)
     x[-1] = nan, -1e5

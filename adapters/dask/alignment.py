@@ -41,7 +41,7 @@ CHANGED = (
 
 class Aligned(NamedTuple):
     graph: HighLevelGraph
-    blocks: list[tuple[object, ...]]  # the first row, and a task for each input's part
+    blocks: Sequence[tuple[object, ...]]  # the first row, and a task for each input's part
 
 
 class _Labels(NamedTuple):
@@ -91,10 +91,10 @@ def align(given: Mapping[str, Any]) -> Aligned:
     return Aligned(graph, blocks)
 
 
-def shape_of(value: Any) -> tuple[int, ...]:
+def shape_of(value: Any) -> tuple[Any, ...]:
     """An unknown length is NaN."""
     if isinstance(value, Frame):
-        return (math.nan, *value._meta.shape[1:])  # type: ignore[return-value]
+        return (math.nan, *value._meta.shape[1:])
     return value.shape if isinstance(value, da.Array) else np.shape(value)
 
 

@@ -3,6 +3,7 @@
 import math
 from functools import partial, reduce
 from itertools import accumulate
+from typing import Any
 
 import dask
 import dask.array as da
@@ -35,7 +36,7 @@ def expand(x: Lazy | ArrayLike, basis: Basis | Standardizer) -> da.Array:
         raise TypeError(f"basis is a {type(basis).__name__}, expected a Basis or a Standardizer")
     n_features, n_terms = basis.plan.n_features, basis.plan.n_terms
     blocks, dtype = _blocks_of_rows(x, n_features)
-    points = _map_blocks(partial(_read_block, dtype), blocks, dtype)
+    points = _read_blocks(blocks, dtype)
     last, row_bytes = points.ndim - 1, max(n_terms, 1) * dtype.itemsize
     room = max(parse_bytes(dask.config.get("array.chunk-size")) // row_bytes, 1)
     chunks = {}
@@ -77,7 +78,7 @@ def _blocks_of_rows(x: Lazy | ArrayLike, n_features: int) -> tuple[da.Array, np.
     if isinstance(x, Frame):
         frame = x.optimize()
         sample = tables.read(Origin("x", frame._meta)).values
-        check_points((math.nan, *sample.shape[1:]), n_features)
+        check_points((None, *sample.shape[1:]), n_features)
         name = f"polycore-partition-{frame._name}"
         keys = frame.__dask_keys__()
         layer = dict(frame.__dask_graph__()) | {(name, at, 0): key for at, key in enumerate(keys)}
@@ -100,14 +101,24 @@ def _origins(blocks: da.Array) -> dict[tuple[int, ...], Origin]:
     return {place: Origin("x", block=f" of block {next(names)}") for place in places}
 
 
-def _map_blocks(read: partial[np.ndarray], blocks: da.Array, dtype: np.dtype) -> da.Array:
+def _read_blocks(blocks: da.Array, dtype: np.dtype) -> da.Array:
     name = f"polycore-read-{blocks.name}"
     layer = {
-        (name, *place): Task((name, *place), read, TaskRef((blocks.name, *place)), origin)
+        (name, *place): Task(
+            (name, *place), _read_block, dtype, TaskRef((blocks.name, *place)), origin
+        )
         for place, origin in _origins(blocks).items()
     }
-    graph = HighLevelGraph.from_collections(name, layer, [blocks])
-    return da.Array(graph, name, blocks.chunks, meta=np.empty((0,) * blocks.ndim, dtype))
+    return da.Array(
+        _extended(blocks, name, layer),
+        name,
+        blocks.chunks,
+        meta=np.empty((0,) * blocks.ndim, dtype),
+    )
+
+
+def _extended(array: Any, name: str, layer: dict[Any, Task]) -> HighLevelGraph:
+    return HighLevelGraph.from_collections(name, layer, [array])
 
 
 def _read_block(dtype: np.dtype, block: object, origin: Origin) -> np.ndarray:
@@ -132,7 +143,7 @@ def _split_unknown(x: da.Array, axis: int, count: int) -> da.Array:
             key = (name, *place[:axis], place[axis] * count + piece, *place[axis + 1 :])
             layer[key] = Task(key, _piece, TaskRef((x.name, *place)), axis, piece, count)
     chunks = (*x.chunks[:axis], x.chunks[axis] * count, *x.chunks[axis + 1 :])
-    return da.Array(HighLevelGraph.from_collections(name, layer, [x]), name, chunks, meta=x)
+    return da.Array(_extended(x, name, layer), name, chunks, meta=x)
 
 
 def _piece(block: np.ndarray, axis: int, piece: int, count: int) -> np.ndarray:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from functools import lru_cache
-from typing import Self
+from typing import Self, TypeAlias
 
 import numpy as np
 import scipy.sparse
@@ -25,7 +25,7 @@ from polycore.kernels.interface import Terms
 from polycore.ranges import domain_of
 from polycore.terms.options import MAX_TERMS
 
-Sparse = scipy.sparse.sparray | scipy.sparse.spmatrix
+Sparse: TypeAlias = scipy.sparse.sparray | scipy.sparse.spmatrix
 
 
 class PolynomialFeatures(TransformerMixin, BaseEstimator):
@@ -104,13 +104,14 @@ class PolynomialFeatures(TransformerMixin, BaseEstimator):
 
     def transform(self, X: ArrayLike) -> np.ndarray | Sparse:
         """(n, d) -> (n, P). CSR and CSC input keep their format; other sparse input gives CSR."""
-        values, _, origin = inputs.new_rows(self, X)
+        values = inputs.new_rows(self, X)
         if not isinstance(values, np.ndarray):
-            return self._transform_sparse(values, origin)
+            return self._transform_sparse(values, Origin("X", X))
         plan, x = self.basis_.plan, floats("X", values)
-        out = memory.empty((len(x), plan.n_terms), x.dtype, "F" if self.order == "F" else "C")
-        operations.expand(HOST, Terms(plan, x), out)
-        overflow.check_dense(self.basis_, x, out, origin)
+        out = memory.empty((len(x), plan.n_terms), x.dtype, "F") if self.order == "F" else None
+        out = operations.expand(HOST, Terms(plan, x), out)
+        if overflow.is_possible(plan, x):
+            overflow.check_dense(self.basis_, x, out, Origin("X", X))
         return out
 
     def _transform_sparse(self, X: Sparse, origin: Origin) -> Sparse:
@@ -190,5 +191,6 @@ def _default_names(basis: Basis) -> np.ndarray:
     used = sorted({column for term in basis.options.terms for column in term} | {0})
     places = {column: place for place, column in enumerate(used)}
     terms = [[places[column] for column in term] for term in basis.options.terms]
-    narrow = basis.arguments() | {"n_features": len(used), "terms": terms, "domain": None}
-    return np.array(Basis(**narrow).names(f"x{column}" for column in used), object)
+    options = basis.options
+    narrow = Basis(len(used), terms=terms, include_bias=options.include_bias, family=options.family)
+    return np.array(narrow.names(f"x{column}" for column in used), object)

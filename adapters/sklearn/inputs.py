@@ -18,6 +18,7 @@ from polycore.basis import Basis
 from polycore.terms.options import degree_unless_terms, is_sequence
 
 _VALUES_IN_BLOCK = 2**20
+_ROWS_ON_TRIAL = 4096  # of a frame whose columns were numbers in `fit`
 
 
 @contextmanager
@@ -44,7 +45,9 @@ def read_matrix(origin: Origin, keeps_sparse_frames: bool = True, least_rows: in
     source: Any = origin.source
     if keeps_sparse_frames and _is_sparse_frame(source):
         source = source.sparse.to_coo().tocsr()
-    if not issparse(source):
+    if least_rows and nw.dependencies.is_into_dataframe(source) and not len(source):
+        table = Table(np.empty(source.shape), {}, origin)  # whose types are only guesses
+    elif not issparse(source):
         table = tables.read(origin)
     elif source.dtype.kind == "c":
         raise BadType("Complex data not supported: sparse X must hold real numbers")
@@ -89,30 +92,32 @@ def _with_names(x: Table) -> object:
     return x.origin.source if nw.dependencies.is_into_dataframe(x.origin.source) else x.values
 
 
-def new_rows(estimator: BaseEstimator, X: Any) -> Table:
-    """Rows with the columns seen in `fit`.
+def new_rows(estimator: BaseEstimator, X: Any) -> Any:
+    """The values of rows with the columns seen in `fit`: an array, or a SciPy matrix.
 
     scikit-learn's checks take many times longer than expanding a row, so input that plainly
     passes them goes round.
     """
-    state, origin = vars(estimator), Origin("X", X)
-    # Estimators stored in format 1 have neither entry.
-    kinds, was_sparse = state.get("_column_kinds"), state.get("_was_sparse", False)
-    names, values = state.get("feature_names_in_"), None
-    if type(X) is np.ndarray or issparse(X):
+    state = vars(estimator)  # one that was stored in format 1 has no kinds
+    kinds, names, values = state.get("_column_kinds"), state.get("feature_names_in_"), None
+    if type(X) is np.ndarray:
         values = X if names is None else None
-    elif not was_sparse and (values := tables.plain_values(X)) is not None:
-        columns = X.columns if type(X.columns) is list else X.columns.tolist()
-        values = values if names is not None and columns == names.tolist() else None
-    is_plain = values is not None and not kinds and values.dtype.kind in "fiub"
-    if is_plain and values.shape[1:] == (state.get("n_features_in_"),):  # type: ignore[union-attr]
-        return Table(values, {}, origin)  # type: ignore[arg-type]
+    elif not (kinds or state.get("_was_sparse") or names is None):
+        if (values := tables.plain_values(X, _ROWS_ON_TRIAL)) is not None:
+            columns = X.columns
+            if (columns if type(columns) is list else columns.tolist()) != names.tolist():
+                values = None
+    elif names is None and issparse(X):
+        values = X
+    is_matrix = values is not None and values.ndim == 2 and values.dtype.kind in "fiub"
+    if is_matrix and not kinds and values.shape[1] == state.get("n_features_in_"):  # type: ignore[union-attr]
+        return values
     check_is_fitted(estimator)
-    x = read_matrix(origin, was_sparse)
+    x = read_matrix(Origin("X", X), state.get("_was_sparse", False))
     with both_error_types():
         validate_data(estimator, _with_names(x), reset=False, skip_check_array=True)
     _check_kinds(x, kinds or {})
-    return x
+    return x.values
 
 
 def _check_kinds(table: Table, expected: dict[int, str]) -> None:

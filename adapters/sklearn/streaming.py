@@ -17,6 +17,7 @@ from polycore.adapters.sklearn import inputs, training
 from polycore.adapters.sklearn.training import TrainingData
 from polycore.arrays import resolution
 from polycore.arrays.refusals import Origin
+from polycore.arrays.tables import Table
 from polycore.fitting.passes import Pass, Runner
 
 
@@ -65,12 +66,12 @@ class StreamingRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator, ABC):
         """Reads new rows, and applies a function from dense (n, d) to (n, ...), maybe in blocks."""
         x = inputs.new_rows(self, X)
         try:
-            if isinstance(x.values, np.ndarray):
-                return function(x.values)
-            blocks = inputs.dense_blocks(x.values.tocsr())
+            if isinstance(x, np.ndarray):
+                return function(x)
+            blocks = inputs.dense_blocks(x.tocsr())
             return np.concatenate([function(block) for _, block in blocks])
         except ValueError:
-            inputs.check_finite(x)
+            inputs.check_finite(Table(x, {}, Origin("X", X)))
             raise
 
     def onnx_shape_calculator(self) -> Callable[..., None]:

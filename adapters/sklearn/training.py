@@ -41,8 +41,7 @@ class TrainingData(NamedTuple):
 
     def spans(self) -> tuple[Spans, Spans]:
         """Those of X and of y, for `resolution.check`."""
-        x = self.x
-        return {} if issparse(x.values) else resolution.spans_of(x), resolution.spans_of(self.y)
+        return resolution.spans_of(self.x), resolution.spans_of(self.y)
 
     def _name_bad_value(self) -> None:
         """A pass only notices that there is one."""
@@ -64,7 +63,7 @@ def read(x: Table, y: object, sample_weight: object) -> TrainingData:
     if y is None:
         raise ValueError("the regressor requires y to be passed, but the target y is None")
     if issparse(x.values):
-        x = x._replace(values=x.values.tocsr())  # type: ignore[attr-defined]
+        x = x._replace(values=x.values.tocsr())
     n_rows = x.values.shape[0]
     targets = read_beside(x.origin._replace(name="y", source=y), n_rows, 2)
     weights, origin = None, x.origin._replace(name="sample_weight", source=sample_weight)

@@ -1,5 +1,6 @@
 """Reporting terms that overflow, as NumPy would. The result is read only if the input is huge."""
 
+import math
 import warnings
 
 import numpy as np
@@ -9,13 +10,14 @@ from polycore.basis import Basis
 from polycore.terms.options import Options
 from polycore.terms.plan import Plan
 
-_FEW_VALUES = 4096  # for which one dot product is quicker than a minimum and a maximum
+
+def is_possible(plan: Plan, x: np.ndarray) -> bool:
+    """False if x is surely too small to overflow."""
+    return not _is_within(x, plan.derived(_safe_size_of_plan, x.dtype))
 
 
 def check_dense(basis: Basis, x: np.ndarray, terms: np.ndarray, origin: Origin) -> None:
     """`terms`, (n, P), is the expansion of x, (n, d)."""
-    if _is_within(x, basis.plan.derived(_safe_size_of_plan, x.dtype)):
-        return
     # NaN and infinity that came with x are no overflow, so a harmless value takes their place.
     domain = basis.options.domain
     harmless = np.array(domain[0] if domain else 0, x.dtype)
@@ -45,9 +47,13 @@ def check_sparse(
 
 
 def _is_within(values: np.ndarray, size: float) -> bool:
-    if values.size <= _FEW_VALUES and values.itemsize > 2:
-        return float(np.vdot(values, values)) ** 0.5 < size
-    return not values.size or (float(values.max()) < size and float(values.min()) > -size)
+    """By the quickest of three ways for so many values. NaN is not within."""
+    count = values.size
+    if count <= 16:
+        return math.hypot(*values.ravel().tolist()) < size
+    if count <= 4096 and values.itemsize > 2:
+        return math.sqrt(np.vdot(values, values)) < size
+    return float(values.max()) < size and float(values.min()) > -size
 
 
 def _safe_size_of_plan(plan: Plan, dtype: np.dtype) -> float:

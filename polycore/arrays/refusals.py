@@ -7,6 +7,8 @@ from typing import NamedTuple
 import narwhals.stable.v2 as nw
 import numpy as np
 
+_DATE = re.compile(r"(?i)\d{1,4}[-/.]\d\d?[-/.]\d{1,4}([t ].*)?|(\d+ )?[a-z]{3,9}\.? (\d+, )?\d{4}")
+_NAME_THE_DELIMITER = "If a whole line became one column, name the delimiter (sep=...)"
 # What text looks like, and what to do about it. The first match counts.
 _ADVICE_ON_TEXT = (
     (r"[\s\-–—?.]*|n/?a|n\.a\.|null|none|missing|#.*", "Mark gaps when reading (na_values=...)"),
@@ -14,23 +16,20 @@ _ADVICE_ON_TEXT = (
         r"[-+]?[\d.]*\d,\d+(e[-+]?\d+)?|[-+]?\d{1,3}([,.'’\s]\d{3})+([.,]\d+)?",
         "Name the separators when reading (decimal=',' or thousands=...)",
     ),
-    (
-        r"\d{1,4}[-/.]\d{1,2}[-/.]\d{1,4}([t ].*)?|(\d+ )?[a-z]{3,9}\.? (\d+, )?\d{4}",
-        "If these are dates, parse them (parse_dates=..., with their date_format)",
-    ),
-    (r"[^;\t|]*([;\t|][^;\t|]*)+", "If this is a whole line, name the delimiter (sep=...)"),
-    (r"\W{0,4}\d[\d.,\s]*\D{0,8}", "Strip the unit or symbol, and convert the column to numbers"),
+    (_DATE.pattern, "If these are dates, parse them (parse_dates=..., with their date_format)"),
+    (r".*[;\t|].*", _NAME_THE_DELIMITER),
+    (r"\W{0,4}\d[\d.,\s]*\D{0,8}", "Write plain numbers, with no unit, symbol or brackets"),
 )
 _ADVICE_ON_LABELS = (
-    "Encode categories (OneHotEncoder), or drop the column; "
-    "if this is a title, a header or a total, skip that row when reading"
+    "Correct the cell, skip its row if that is a title, a header or a total, "
+    "or encode a column of categories (OneHotEncoder)"
 )
 
 
 class BadData(Exception):
     """A refusal of one cell. Dask's tasks pass it on as a result."""
 
-    # Text that spells a number: some other cell, maybe in another block, is the real cause.
+    # Text that spells a number or a date: another cell, maybe in another block, made it text.
     is_minor = False
 
 
@@ -56,6 +55,8 @@ class Origin(NamedTuple):
             label = self.source.columns[column]
         elif nw.dependencies.is_into_dataframe(self.source):
             label = nw.from_native(self.source).columns[column]
+        elif nw.dependencies.get_pyarrow() and hasattr(self.source, "column_names"):
+            label = self.source.column_names[column]  # a RecordBatch, which narwhals lacks
         else:
             label = getattr(self.source, "name", None)
             if not (label and isinstance(label, str)):
@@ -91,10 +92,16 @@ def spells_a_number(cell: object) -> bool:
         return False
 
 
+def spells_a_date(cell: object) -> bool:
+    return isinstance(cell, str) and _DATE.fullmatch(cell) is not None
+
+
 def not_a_number(origin: Origin, row: int, column: int, cell: object) -> BadData:
     """For a cell that is neither a real number, a time nor a gap."""
-    cause, is_minor = "", spells_a_number(cell)
-    if is_minor:
+    cause = ""
+    if isinstance(cell, str) and re.search(r";|\\t", origin.column(column)):
+        advice = _NAME_THE_DELIMITER
+    elif spells_a_number(cell):
         advice = "It is text: convert the column to numbers"
     elif isinstance(cell, str | bytes):
         text = (cell if isinstance(cell, str) else cell.decode("latin-1")).strip().lower()[:200]
@@ -112,7 +119,7 @@ def not_a_number(origin: Origin, row: int, column: int, cell: object) -> BadData
         )
     message = f"{cause}{origin.cell(row, column, cell)}, expected real numbers. {advice}"
     refusal = BadType(message)
-    refusal.is_minor = is_minor
+    refusal.is_minor = spells_a_number(cell) or spells_a_date(cell)
     return refusal
 
 

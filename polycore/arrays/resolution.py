@@ -1,6 +1,7 @@
 """Columns whose values float64 cannot tell apart: huge integers, or times, that lie close."""
 
 import math
+from collections.abc import Iterable
 from fractions import Fraction
 from typing import NamedTuple
 
@@ -26,17 +27,23 @@ Spans = dict[int, Span]
 
 
 def spans_of(table: Table) -> Spans:
-    """For a table of one or two axes."""
+    """For a table of one or two axes, dense or CSR."""
     values, source = table.values, table.origin.source
+    if not isinstance(values, np.ndarray):
+        entries = values.tocoo()
+        huge = np.unique(entries.col[_may_round(entries.data)]).tolist()
+        return _spans(table, huge, (values[:, [column]].toarray()[:, 0] for column in huge))
     wanted = {column for column, kind in table.kinds.items() if kind != tables.UNKNOWN}
     was_float = isinstance(source, np.ndarray) and source.dtype.kind == "f"
     if values.size and values.itemsize == 8 and not was_float and not _all_small(values):
         columns = values.reshape(len(values), -1).T
         wanted |= {at for at, column in enumerate(columns) if not _all_small(column)}
-    if not wanted:
-        return {}
+    return _spans(table, wanted, tables.raw_columns(table.origin, list(wanted))) if wanted else {}
+
+
+def _spans(table: Table, columns: Iterable[int], stored: Iterable[np.ndarray]) -> Spans:
     spans = {}
-    for column, cells in zip(wanted, tables.raw_columns(table.origin, list(wanted)), strict=True):
+    for column, cells in zip(columns, stored, strict=True):
         if len(rows := np.flatnonzero(_may_round(cells))):
             found = cells[rows]
             exact = map(_exact, found if found.dtype == object else (found.min(), found.max()))

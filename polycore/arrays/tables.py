@@ -6,6 +6,7 @@ Gaps become NaN, times become days, and text is refused.
 import decimal
 import numbers
 from collections.abc import Iterator
+from functools import cache
 from typing import Any, NamedTuple
 
 import narwhals.stable.v2 as nw
@@ -25,11 +26,11 @@ _NUMPY_DTYPES = {"Boolean": np.dtype(bool)} | {
 }
 # polars promotes any mix of these as NumPy does.
 _PLAIN_IN_POLARS = frozenset(_NUMPY_DTYPES) - {"UInt64", "Float16"}
-_FEW_ROWS = 16
 
 
 class Table(NamedTuple):
-    values: np.ndarray  # real. A numeric dtype is kept, so that a memory map is not copied
+    # A real array, or a SciPy matrix. A numeric dtype is kept, so that a memory map is not copied.
+    values: Any
     kinds: dict[int, str]  # of the columns that are not numbers
     origin: Origin
 
@@ -52,14 +53,13 @@ def read(origin: Origin, is_row: bool = False) -> Table:
     return _read_array(np.asanyarray(source), origin, is_row)
 
 
-def plain_values(frame: Any) -> np.ndarray | None:
+def plain_values(frame: Any, few_rows: int = 16) -> np.ndarray | None:
     """A frame of numbers alone, converted by its own library; None for anything else.
 
-    Wrapping a frame in narwhals takes several times longer than expanding a row of it.
+    Wrapping a frame in narwhals takes many times longer than expanding a row of it. Even reading
+    pandas' dtypes does, so a frame of `few_rows` is converted on trial.
     """
-    library = type(frame).__module__.partition(".")[0]
-    if library not in ("pandas", "polars") or type(frame).__name__ != "DataFrame":
-        return None
+    library = _library_of_frame(frame.__class__)
     if library == "polars":
         names = {type(dtype).__name__ for dtype in frame.dtypes}
         if not names <= _PLAIN_IN_POLARS:
@@ -67,15 +67,23 @@ def plain_values(frame: Any) -> np.ndarray | None:
         values = frame.to_numpy()
         # polars gives float32 for short integers with gaps.
         return None if values.dtype.char == "f" and "Float32" not in names else values
-    # pandas gives objects unless all are numbers, and for a few rows that is the quicker test.
-    if len(frame) > _FEW_ROWS and not all(map(_is_plain_dtype, set(frame.dtypes))):
+    if library != "pandas":
         return None
-    values = frame.to_numpy()
-    return values if values.dtype.kind in "fiu" else None
+    if len(frame.index) <= few_rows and (values := frame.to_numpy()).dtype.kind in "fiu":
+        return values
+    declared = set(frame.dtypes.to_numpy())
+    dtypes = [getattr(dtype, "numpy_dtype", dtype) for dtype in declared]  # of nullable types
+    if not dtypes or not all(isinstance(each, np.dtype) and each.kind in "fiub" for each in dtypes):
+        return None
+    dtype = np.result_type(*dtypes)
+    if all(isinstance(each, np.dtype) for each in declared):
+        return frame.to_numpy(dtype)
+    return frame.to_numpy(dtype if dtype.kind == "f" else np.float64, na_value=np.nan)
 
 
-def _is_plain_dtype(dtype: object) -> bool:
-    return isinstance(dtype, np.dtype) and dtype.kind in "fiu"
+@cache
+def _library_of_frame(kind: type) -> str:
+    return kind.__module__.partition(".")[0] if kind.__name__ == "DataFrame" else ""
 
 
 def as_eager(name: str, source: object) -> object:
@@ -126,7 +134,8 @@ def _declared_dtype(series: nw.Series[Any]) -> np.dtype | None:
 def _read_frame(frame: nw.DataFrame[Any], origin: Origin) -> Table:
     """The result's dtype follows the declared types, whatever a library turns gaps into."""
     columns, dtypes, kinds = [], [], {}
-    for column, series in enumerate(frame.iter_columns()):
+    for column, name in enumerate(frame.columns):
+        series = frame.get_column(name)
         declared = _declared_dtype(series)
         if not len(series) and series.dtype == nw.String:
             raise BadType(
@@ -149,7 +158,8 @@ def _read_frame(frame: nw.DataFrame[Any], origin: Origin) -> Table:
 
 def _list_as_array(origin: Origin) -> np.ndarray:
     try:
-        array = np.ma.asarray(origin.source)  # np.ma also finds the masks of the rows
+        # np.ma also finds the masks of the rows.
+        array: np.ndarray = np.ma.asarray(origin.source)
     except (TypeError, ValueError) as error:
         raise ValueError(f"{origin.name} is not a rectangular array: {error}") from error
     if array.dtype.kind in "fiubc" or np.ma.is_masked(array):
@@ -216,7 +226,11 @@ def _read_objects(cells: np.ndarray, origin: Origin, column: int) -> tuple[np.nd
     for row, cell in enumerate(cells):
         if is_gap(cell):
             continue
-        if refusals.spells_a_number(cell):  # a CSV's column is text because of some other cell
+        # One odd cell makes text of a CSV's whole column, so that is the one to name.
+        if refusals.spells_a_number(cell) or (
+            refusals.spells_a_date(cell)
+            and refusals.spells_a_date(cells[row if spelled is None else spelled])
+        ):
             spelled = row if spelled is None else spelled
             continue
         cell_kind, value = exact_value(cell)

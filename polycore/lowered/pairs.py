@@ -81,8 +81,8 @@ def evaluate(primitives: Primitives, plan: Plan, x: Array, coef: np.ndarray) -> 
     """x (..., d) and coef (2k, P), high parts first -> (..., k), rounded once to float64."""
     pairs, t = _PairPrimitives("float64", single=primitives), _Pair(x, x * 0.0)
     if plan.options.domain is not None:  # here, because `expand` drops a small residue
-        mapping = domains.mapping(*np.array(plan.options.domain), np.float64)
-        center, residue, gain = map(pairs.constant, mapping)
+        low, high = np.array(plan.options.domain)
+        center, residue, gain = map(pairs.constant, domains.mapping(low, high, np.float64))
         t = (t - center - residue) * gain
     terms = expand(pairs, make_plan(replace(plan.options, domain=None)), t)
     # Each term once for each output, with zeros up to a power of two, so that halves can be added.
