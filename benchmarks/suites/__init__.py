@@ -14,6 +14,7 @@ PAGES = {
         [
             "numpy",
             "torch",
+            "derivatives",
             "keras",
             "jax",
             "sklearn",
