@@ -11,13 +11,16 @@ from jax.experimental.buffer_callback import Buffer, ExecutionContext, buffer_ca
 
 from polycore import derivatives, operations
 from polycore.adapters.jax.jobs import Job, Shape, broadcast, sum_to
+from polycore.arrays.memory import prefer_huge_pages
 from polycore.arrays.spaces import HOST
 from polycore.derivatives import Operand
 from polycore.kernels.interface import MOST_DIRECTIONS, Statistics, Terms
 
-# A call into Python costs as much as this many terms of the lowered form, or a few times fewer of
-# its gradient.
-SMALLEST_KERNEL_JOB = 2**17
+# A call into Python costs as much as this many terms of the lowered form, or half as many of its
+# gradient.
+SMALLEST_KERNEL_JOB = 2**12
+# XLA fuses a bare recurrence well, and loses only on outputs large enough for huge pages.
+_RECURRENCE_DISCOUNT = 2**8
 
 
 def _row_shape(job: Job, arrays: Sequence[jax.Array]) -> Shape:
@@ -32,7 +35,10 @@ def _row_shape(job: Job, arrays: Sequence[jax.Array]) -> Shape:
 def suits_kernels(job: Job, arrays: Sequence[jax.Array]) -> bool:
     call, _ = job.unpack(arrays)
     work = math.prod(_row_shape(job, arrays)) * job.plan.n_terms
-    work *= 1 if job.by == Operand.COTANGENT else 4
+    if job.plan.options.most_inputs == 1 and call.weights is None and job.by != Operand.WEIGHTS:
+        work = math.ceil(work / _RECURRENCE_DISCOUNT)
+    elif job.by != Operand.COTANGENT:
+        work *= 2
     return work >= SMALLEST_KERNEL_JOB and len(call.directions) <= MOST_DIRECTIONS
 
 
@@ -40,6 +46,7 @@ def _on_buffers(job: Job, _: ExecutionContext, out: Buffer, *buffers: Buffer) ->
     call, means_and_stds = job.unpack([np.asarray(buffer) for buffer in buffers])
     vectors = [np.asarray(each, np.float64) for each in means_and_stds]
     statistics, target = Statistics(*vectors) if vectors else None, np.asarray(out)
+    prefer_huge_pages(target)
     if call.by == Operand.COTANGENT and call.weights is None:
         operations.expand(HOST, Terms(job.plan, call.x, statistics, call.directions), target)
     else:

@@ -45,8 +45,10 @@ class Form:
     The slots of a plan stay in the arrays that they were made in, until a gather needs them joined.
     """
 
-    def __init__(self, level_widths: Sequence[int]) -> None:
+    def __init__(self, level_widths: Sequence[int], reuses_slices: bool = True) -> None:
+        self._reuses_slices = reuses_slices
         self.n_levels = len(level_widths)
+        self.has_gathers = False
         self.steps: list[_Step] = []
         self._row_cost = sum(_ROW + _MULTIPLY * width for width in level_widths[1:])
         self._widths: list[int] = []
@@ -93,7 +95,7 @@ class Form:
     def _slice(self, source: int, start: int, stop: int) -> int:
         if source == _ONES or stop - start == self._widths[source]:
             return source
-        if (key := ("slice", source, start, stop)) not in self._known:
+        if (key := ("slice", source, start, stop)) not in self._known or not self._reuses_slices:
             self._row_cost += _SLICE * self._widths[source]
             self._known[key] = self._add(
                 lambda on, array: on.columns(array, start, stop), (source,), stop - start
@@ -136,6 +138,7 @@ class Form:
             source, first = self._blocks[at], self._starts[at]
         else:
             source, first = self.join(self._blocks), ONE
+        self.has_gathers = True
         index = cache(lambda: slots() - first)
         self._row_cost += _TAKE * width
         return self._add(lambda on, array: on.take(array, index()), (source,), width)

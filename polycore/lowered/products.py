@@ -54,8 +54,9 @@ def _nested_runs(plan: Plan, joins_last: bool) -> _Runs | None:
     return _Runs([d], tuple(stages), np.concatenate([join_runs(copies, (0, 1)), *last]))
 
 
-def _by_slices(runs: _Runs) -> Form:
-    form = Form(runs.level_widths)
+def _by_slices(runs: _Runs, is_compiled: bool) -> Form:
+    # XLA fuses the gradient better where each slice has one use.
+    form = Form(runs.level_widths, reuses_slices=not is_compiled)
     for stage in runs.stages:
         form.fill_slots(form.join(form.sliced_products(stage)))
     form.join(form.sliced_products(runs.outputs))
@@ -126,7 +127,7 @@ def candidates(plan: Plan, is_compiled: bool, keeps_inputs_apart: bool) -> Itera
     for runs in layouts:
         count = sum(map(len, runs.stages)) + len(runs.outputs)
         if count <= (_MOST_COMPILED_RUNS if is_compiled else _MOST_RUNS):
-            yield _by_slices(runs)
+            yield _by_slices(runs, is_compiled)
         yield _by_gathers(runs, 0)
         n_copies = int(np.cumprod(runs.outputs[:, 0] == ONE).sum())
         if 0 < n_copies <= _MOST_COMPILED_RUNS:
@@ -139,7 +140,9 @@ def candidates(plan: Plan, is_compiled: bool, keeps_inputs_apart: bool) -> Itera
 
 
 def _forms(plan: Plan, is_compiled: bool, keeps_inputs_apart: bool) -> list[Form]:
-    return list(candidates(plan, is_compiled, keeps_inputs_apart))
+    forms = list(candidates(plan, is_compiled, keeps_inputs_apart))
+    # A compiler fuses slices away, but not the scatter in a gather's gradient.
+    return [form for form in forms if is_compiled and not form.has_gathers] or forms
 
 
 def cheapest_form(primitives: Primitives, plan: Plan, keeps_inputs_apart: bool = False) -> Form:
