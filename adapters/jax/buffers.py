@@ -16,11 +16,10 @@ from polycore.arrays.spaces import HOST
 from polycore.derivatives import Operand
 from polycore.kernels.interface import MOST_DIRECTIONS, Statistics, Terms
 
-# A call into Python costs as much as this many terms of the lowered form, or half as many of its
-# gradient.
-SMALLEST_KERNEL_JOB = 2**12
+# Within a program, a call into Python costs as much as this many terms of the lowered form.
+SMALLEST_KERNEL_JOB = 2**15
 # XLA fuses a bare recurrence well, and loses only on outputs large enough for huge pages.
-_RECURRENCE_DISCOUNT = 2**8
+_RECURRENCE_DISCOUNT = 2**5
 
 
 def _row_shape(job: Job, arrays: Sequence[jax.Array]) -> Shape:
@@ -37,8 +36,6 @@ def suits_kernels(job: Job, arrays: Sequence[jax.Array]) -> bool:
     work = math.prod(_row_shape(job, arrays)) * job.plan.n_terms
     if job.plan.options.most_inputs == 1 and call.weights is None and job.by != Operand.WEIGHTS:
         work = math.ceil(work / _RECURRENCE_DISCOUNT)
-    elif job.by != Operand.COTANGENT:
-        work *= 2
     return work >= SMALLEST_KERNEL_JOB and len(call.directions) <= MOST_DIRECTIONS
 
 
