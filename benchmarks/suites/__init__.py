@@ -17,6 +17,7 @@ PAGES = {
             "derivatives",
             "keras",
             "jax",
+            "lowered",
             "sklearn",
             "dask",
             "conditions",

@@ -16,7 +16,7 @@ from benchmarks.timing import CHECKED_ROWS, Call, Contest
 Model = Callable[[Any], Any]
 
 
-def _forms(case: Case) -> dict[str, Model]:
+def plain_forms(case: Case) -> dict[str, Model]:
     import torch
 
     def recurrence(x: Any) -> Any:
@@ -44,7 +44,7 @@ def _linear(case: Case, outputs: int, device: str = "cpu") -> tuple[Any, dict[st
     layer = PolynomialLinear(case.inputs, outputs, options.pop("degree"), device=device, **options)
     return layer, {
         name: lambda x, form=form: torch.nn.functional.linear(form(x), layer.weight, layer.bias)
-        for name, form in _forms(case).items()
+        for name, form in plain_forms(case).items()
     }
 
 
@@ -72,7 +72,7 @@ def jvp(case: Case) -> Contest:
     def transform(model: Model) -> Model:
         return lambda x: torch.func.jvp(model, (x,), (v,))[1]
 
-    return _transformed(case, transform, torch_layer(case), _forms(case))
+    return _transformed(case, transform, torch_layer(case), plain_forms(case))
 
 
 def per_row(case: Case, name: str, outputs: int = 1) -> Contest:
@@ -131,7 +131,9 @@ def network_step(case: Case, loss: Any = gradient_loss) -> Contest:
     def step(form: Model) -> Call:
         return _step(case, loss, lambda x: head(form(x)), list(head.parameters()))
 
-    return _contest(step(torch_layer(case)), {n: step(form) for n, form in _forms(case).items()})
+    return _contest(
+        step(torch_layer(case)), {n: step(form) for n, form in plain_forms(case).items()}
+    )
 
 
 def stack_step(case: Case, loss: Any) -> Contest:
@@ -152,7 +154,7 @@ def stack_step(case: Case, loss: Any) -> Contest:
     return _contest(step(layer, last), {n: step(plain[n], plain_last[n]) for n in plain})
 
 
-def _peak_megabytes(call: Call) -> float:
+def peak_megabytes(call: Call) -> float:
     """Of torch's allocations and NumPy's. Adding the two peaks can only overstate ours."""
     import tracemalloc
 
@@ -179,8 +181,8 @@ def memory_rows() -> Iterator[tuple[str, float, float, bool]]:
         (f"Chebyshev stack, gradient loss {STACKS[0]}", stack_step(STACKS[0], gradient_loss), 1),
     ]:
         ours, theirs = (
-            _peak_megabytes(contest.ours),
-            min(map(_peak_megabytes, contest.rivals.values())),
+            peak_megabytes(contest.ours),
+            min(map(peak_megabytes, contest.rivals.values())),
         )
         yield title, ours, theirs, ours <= most * theirs
 
