@@ -6,8 +6,10 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from polycore import measuring, operations, partials
+from polycore.arrays import tables
 from polycore.arrays.checks import check_out, check_points, check_shape
 from polycore.arrays.libraries import Library, library_of
+from polycore.arrays.refusals import Origin
 from polycore.kernels.interface import Array, Direction, Statistics, Terms
 from polycore.statistics.moments import Moments
 from polycore.terms.plan import Plan
@@ -29,7 +31,13 @@ class Expansion:
     def measure(self, x: ArrayLike) -> Moments:
         """The moments of a batch's raw terms. Not part of the public interface."""
         library, terms = self._accept(x)
-        return measuring.measure(library.space, self.plan, terms.x)
+        try:
+            return measuring.measure(library.space, self.plan, terms.x)
+        except ValueError:
+            if isinstance(terms.x, np.ndarray) and terms.x.shape[-1:] == (self.plan.n_features,):
+                source = x if terms.x.ndim == 2 else None
+                tables.check_finite(operations.rows(terms.x), Origin("x", source))
+            raise
 
     def expand(self, x: ArrayLike, out: Array | None = None) -> Array:
         """The terms of x: (..., d) -> (..., P).

@@ -220,6 +220,8 @@ def test_dask_names_the_first_bad_row_of_all_blocks():
     gaps = frame.assign(y=[0] * 4 + [nan] * 5)
     with pytest.raises(ValueError, match=r"'y' has nan in row 1 of block 1 .*index is 'e'"):
         on_dask.standardizer(lazy(gaps), polycore.Basis(3, 1))
+    with pytest.raises(ValueError, match="'y' has nan in row 4 "):
+        polycore.Standardizer(polycore.Basis(3, 1)).update(gaps)
     with pytest.raises(ValueError, match="column 1 has nan in row 4 "):
         on_dask.standardizer(da.from_array(gaps.to_numpy(), chunks=2), polycore.Basis(3, 1))
     with pytest.raises(TypeError, match="column 'w' holds text"):
