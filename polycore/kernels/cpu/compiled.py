@@ -84,7 +84,7 @@ def _run_shares(kernel: Share, operands: Operands, workers: int) -> None:
 @global_compiler_lock
 def _parallel_loop(signature: Signature) -> Callable[..., None]:
     name = f"shares_{zlib.crc32(str(signature).encode()):x}"
-    loop = _dispatcher(_run_shares, name, parallel=True)
+    loop = _dispatcher(_run_shares, name, parallel=True, _nrt=False)
     return loop.compile((types.FunctionType(signature), signature.args[0], types.intp))
 
 

@@ -27,9 +27,10 @@ from polycore.kernels.cpu import forks
 # Work is counted in output values, of which a core writes at best ten in a nanosecond.
 PARALLEL_WORK = 2**18
 _BEST_RATE = 1e-10
+# The pool needs a build of its own, which is worth it for one such job, or for such a total.
+_LARGE_WORK, _LARGE_TOTAL = 2**21, 2**25
 
-# The rest are seconds.
-_WORTH_STARTING = 2e-4, 0.02  # for one job, or for many together: the pool needs a build of its own
+# In seconds.
 _LONG_JOB = 0.03  # beyond which a stall does not matter
 _CREDIT = 3e-4, 0.012  # to begin with, enough to wake the pool; at most, enough for one stall
 
@@ -80,18 +81,13 @@ class Pacer:
     def __init__(self) -> None:
         # Seconds for a unit of work, as last seen. One unlucky turn must not discredit a way.
         self._pool_rate, self._own_rates = 0.0, (_BEST_RATE, _BEST_RATE)
-        self._own_seconds, self._credit, self._rest_factor, self._rest_until = (
-            0.0,
-            _CREDIT[0],
-            2,
-            0.0,
-        )
+        self._credit, self._rest_factor, self._rest_until = _CREDIT[0], 2, 0.0
+        self._total_work = 0
 
     def run(self, work: int, in_pool: Callable[[], None], on_own: Callable[[], None]) -> None:
         start = time.perf_counter()
-        is_worth_it = (
-            work * _BEST_RATE > _WORTH_STARTING[0] or self._own_seconds > _WORTH_STARTING[1]
-        )
+        self._total_work += work
+        is_worth_it = work >= _LARGE_WORK or self._total_work >= _LARGE_TOTAL
         if is_worth_it and start >= self._rest_until and _pool_lock.acquire(blocking=False):
             try:
                 in_pool()
@@ -103,7 +99,6 @@ class Pacer:
             self._note_own(work, time.perf_counter() - start)
 
     def _note_own(self, work: int, seconds: float) -> None:
-        self._own_seconds += seconds
         self._own_rates = self._own_rates[1], seconds / work
         if self._pool_rate < min(self._own_rates):  # the loss was reckoned against too good a time
             self._rest_until = 0.0
