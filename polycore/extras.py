@@ -5,13 +5,14 @@ from contextlib import contextmanager
 
 
 @contextmanager
-def requires(extra: str) -> Iterator[None]:
-    """Wraps the imports of an optional dependency."""
+def requires(*extras: str) -> Iterator[None]:
+    """Wraps the imports of an optional dependency, which any one of `extras` brings."""
     try:
         yield
     except ModuleNotFoundError as error:
+        commands = " or ".join(f'`pip install "polycore-features[{extra}]"`' for extra in extras)
         raise ModuleNotFoundError(
-            f"{error}. This part of polycore needs the extra '{extra}': "
-            f"install polycore-features[{extra}]",
+            f"{error}. This part of polycore needs the extra {' or '.join(map(repr, extras))}: "
+            f"run {commands}",
             name=error.name,
         ) from error

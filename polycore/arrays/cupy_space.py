@@ -12,7 +12,7 @@ from polycore.kernels.cuda import driver
 from polycore.kernels.cuda.launch import CudaKernels
 from polycore.kernels.interface import Kernels
 
-with requires("cu13 or cu12"):
+with requires("cu13", "cu12"):
     import cupy
 
 

@@ -24,7 +24,7 @@ def _with_row_stack() -> Iterator[None]:
                 del vars(np)["row_stack"]
 
 
-with requires("cu13 or cu12"), _with_row_stack():
+with requires("cu13", "cu12"), _with_row_stack():
     import numba_cuda  # noqa: F401  # without it, `numba.cuda` is Numba's deprecated copy
     from numba import cuda
 
