@@ -30,6 +30,7 @@ from polycore.kernels.cpu.tiling import RowCost
 from polycore.kernels.interface import MOST_DIRECTIONS, Direction
 from polycore.terms.plan import Plan
 
+_WORKER_GAP = 4096  # bytes, so that no core prefetches the scratch memory of the next
 _LAYOUT_SIZE = len(Planes._fields)
 
 
@@ -71,7 +72,7 @@ class Build:
         self._planes = make_planes(plan, orders, sweep.has_adjoints)
         self.mapping, self._no_scaling = plan.mapping(dtype), np.empty((2, 0), dtype)
         values = cost.values + panel + PANEL_SLACK
-        self._scratch_bytes = values * rows * dtype.itemsize + ALIGNMENT
+        self._scratch_bytes = values * rows * dtype.itemsize + ALIGNMENT + _WORKER_GAP
         self._row_work = cost.passes * plan.n_terms + len(plan.inputs)
         self._kernel = _compile(sweep, stored, dtype, rows, bool(orders))
 
