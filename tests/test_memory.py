@@ -15,6 +15,7 @@ import torch
 
 import polycore
 from polycore.adapters.sklearn import PolynomialFeatures
+from polycore.adapters.torch import PolynomialExpansion
 from polycore.arrays import memory
 from tests.processes import run_python
 
@@ -95,18 +96,28 @@ def test_nothing_is_reused_while_it_can_be_seen(hold):
     assert is_reused()
 
 
-@pytest.mark.parametrize("name", ["NumPy", "order C", "order F"])
+@pytest.mark.parametrize("name", ["NumPy", "order C", "order F", "torch"])
 def test_outputs_come_from_the_pool(name):
     x = np.full((80_000, 4), 2, np.float32)
     expand = {
         "NumPy": polycore.Basis(4, 3).expand,
         "order C": PolynomialFeatures(3).fit(x).transform,
         "order F": PolynomialFeatures(3, order="F").fit(x).transform,
+        "torch": lambda x: PolynomialExpansion(4, 3)(torch.from_numpy(x)),
     }[name]
     last_terms = expand(x)[:, -1]
     expand(x + 1)
     assert (np.asarray(last_terms) == 8).all()
     assert is_reused(10)
+
+
+def test_a_tensor_saved_for_backward_keeps_its_values():
+    layer, x = PolynomialExpansion(4, 3), torch.full((80_000, 4), 2.0)
+    weight = torch.ones(34, requires_grad=True)
+    loss = (layer(x) @ weight).mean()  # only the graph holds the terms
+    layer(x + 1)
+    loss.backward()
+    assert weight.grad[-1].item() == pytest.approx(8, rel=1e-3)
 
 
 def test_a_capsule_that_nobody_has_opened_holds_its_memory():
