@@ -21,7 +21,7 @@ def test_the_core_alone(source, tmp_path):
             try:
                 importlib.import_module(f"polycore.adapters.{name}")
             except ImportError as error:
-                print(str(error).rpartition("install polycore-features")[2])
+                print(str(error).rpartition("polycore-features")[2][:-2])
         """,
         python=python,
         cwd=tmp_path,
