@@ -12,7 +12,7 @@ from polycore.terms.plan import ONE, unroll
 
 # The time for one value of an operation and its gradient, in nanoseconds on a CPU. The gradient of
 # a slice fills an array as wide as its source.
-_MULTIPLY, _TAKE, _COPY, _SLICE = 1.2, 1.2, 0.4, 0.5
+_MULTIPLY, _TAKE, _COPY, _SLICE = 1.2, 1.6, 0.4, 0.35
 _OPERATION, _ROW = 6000.0, 2.0  # what any operation costs besides, once and for each row
 _ONES = -1  # stands for a column of ones among the parts of a concatenation
 
