@@ -20,6 +20,7 @@ from polycore.statistics.precision import EXPORTED_LOSS, MOST_LOSS, USUAL_LOSS, 
 from polycore.terms.plan import Plan
 
 _UNCHANGED, _FLOAT32, _GUARDED_FLOAT32, _FLOAT64 = range(4)
+_FEW_VALUES = 2**13  # up to which `index_select` wins, as one operation; `gather` has faster loops
 
 
 @dataclass(kw_only=True)
@@ -28,7 +29,7 @@ class _Primitives(lowered.Primitives):
     device: torch.device
 
     def constant(self, table: np.ndarray) -> Tensor:
-        if self.device.type == "cpu" or context.count_dispatch_modes() or torch.jit.is_tracing():
+        if context.count_dispatch_modes() or torch.jit.is_tracing():
             return torch.from_numpy(table).to(self.device)
         # Copying to a GPU on every call would wait for it. What is kept must outlive this context.
         kept = self.plan.derived(_tables_on, self.device)
@@ -38,6 +39,8 @@ class _Primitives(lowered.Primitives):
         return kept[id(table)]
 
     def take(self, values: Tensor, index: np.ndarray) -> Tensor:
+        if self.rows is not None and self.rows * len(index) < _FEW_VALUES:
+            return values.index_select(-1, self.constant(index))
         return values.gather(-1, self.constant(index).expand(*values.shape[:-1], -1))
 
     def concatenate(self, parts: Sequence[Tensor]) -> Tensor:
@@ -45,6 +48,10 @@ class _Primitives(lowered.Primitives):
 
     def ones_like(self, values: Tensor) -> Tensor:
         return torch.ones_like(values)
+
+    def with_ones(self, parts: Sequence[Tensor]) -> Tensor:
+        joined = parts[0] if len(parts) == 1 else self.concatenate(parts)
+        return torch.constant_pad_nd(joined, (1, 0), 1.0)
 
     def linear(self, values: Tensor, weights: Tensor) -> Tensor:
         is_cast = is_autocast(values)

@@ -49,7 +49,7 @@ class Form:
         self._reuses_slices = reuses_slices
         self.n_levels = len(level_widths)
         self.has_gathers = False
-        self.steps: list[_Step] = []
+        self._steps: list[_Step] = []
         self._row_cost = sum(_ROW + _MULTIPLY * width for width in level_widths[1:])
         self._widths: list[int] = []
         self._known: dict[Hashable, int] = {}
@@ -65,17 +65,17 @@ class Form:
 
     def run(self, columns: Columns, levels: Sequence[Array]) -> Array:
         """The last step's result. Every other array is let go after its last use."""
-        arrays = dict(enumerate(levels))
-        for number, (operation, sources) in enumerate(self.steps, self.n_levels):
-            arrays[number] = operation(columns, *[arrays[source] for source in sources])
+        arrays, last_uses = list(levels), self._last_uses
+        for number, (operation, sources) in enumerate(self._steps, self.n_levels):
+            arrays.append(operation(columns, *map(arrays.__getitem__, sources)))
             for source in sources:
-                if self._last_uses[source] == number:
-                    arrays.pop(source, None)
-        return arrays[number]
+                if last_uses[source] == number:
+                    arrays[source] = None
+        return arrays[-1]
 
     def _add(self, operation: Callable[..., Array], sources: Sequence[int], width: int) -> int:
         number = len(self._widths)
-        self.steps.append(_Step(operation, tuple(sources)))
+        self._steps.append(_Step(operation, tuple(sources)))
         self._widths.append(width)
         self._last_uses.update(dict.fromkeys(sources, number))
         self._row_cost += _ROW

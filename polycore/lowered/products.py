@@ -139,15 +139,19 @@ def candidates(plan: Plan, is_compiled: bool, keeps_inputs_apart: bool) -> Itera
         yield _directly(plan, of_inputs=True)
 
 
-def _forms(plan: Plan, is_compiled: bool, keeps_inputs_apart: bool) -> list[Form]:
+def _contenders(plan: Plan, is_compiled: bool, keeps_inputs_apart: bool) -> list[Form]:
     forms = list(candidates(plan, is_compiled, keeps_inputs_apart))
     # A compiler fuses slices away, but not the scatter in a gather's gradient.
     return [form for form in forms if is_compiled and not form.has_gathers] or forms
+
+
+def _cheapest(plan: Plan, row_bits: int, is_compiled: bool, keeps_inputs_apart: bool) -> Form:
+    forms = plan.derived(_contenders, is_compiled, keeps_inputs_apart)
+    return min(forms, key=lambda form: form.cost(2**row_bits))
 
 
 def cheapest_form(primitives: Primitives, plan: Plan, keeps_inputs_apart: bool = False) -> Form:
     """With `keeps_inputs_apart`, products go in the kernels' order: their sides share no input."""
     rows = _USUAL_ROWS if primitives.rows is None else primitives.rows
     rows = _COMPILED_ROWS if primitives.is_compiled else rows
-    forms = plan.derived(_forms, primitives.is_compiled, keeps_inputs_apart)
-    return min(forms, key=lambda form: form.cost(rows))
+    return plan.derived(_cheapest, rows.bit_length(), primitives.is_compiled, keeps_inputs_apart)
