@@ -10,6 +10,7 @@ from typing import Any
 USUAL_LOSS, EXPORTED_LOSS, MOST_LOSS = 4, 10, 16
 # Beyond this, terms could leave float32's range although their standardized values do not.
 _LARGEST_DEVIATION = 1e25
+GAIN = 2.0**128
 
 
 def exceeds_float32(means: Any, stds: Any, lost_bits: int = USUAL_LOSS) -> Any:
@@ -19,3 +20,12 @@ def exceeds_float32(means: Any, stds: Any, lost_bits: int = USUAL_LOSS) -> Any:
         | (stds > _LARGEST_DEVIATION)
         | (stds < 1 / _LARGEST_DEVIATION)
     )
+
+
+def needs_gain(std: float) -> bool:
+    """Whether `1 / std` is near overflow. The kernels then divide by `std * GAIN`, and multiply."""
+    return std < 2.0**-900
+
+
+def forbids_gain(std: float) -> bool:
+    return std > 2.0**890

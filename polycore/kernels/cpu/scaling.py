@@ -12,9 +12,10 @@ from numba.extending import register_jitable
 
 from polycore.kernels.cpu.compiled import Kernel
 from polycore.kernels.interface import Statistics
-from polycore.statistics.precision import exceeds_float32
+from polycore.statistics.precision import GAIN, exceeds_float32, forbids_gain, needs_gain
 
-register_jitable(exceeds_float32)
+for _rule in (exceeds_float32, needs_gain, forbids_gain):
+    register_jitable(_rule)
 _UNCHANGED, _NARROW, _WIDE = range(3)
 
 
@@ -46,10 +47,10 @@ def _tabulate(operands: tuple[np.ndarray, ...], worker: int, workers: int) -> No
     for i in range(len(means)):
         changes |= (means[i] != 0) | (stds[i] != 1)
         is_wide |= exceeds_float32(means[i], stds[i])
-        is_tiny |= stds[i] < 2.0**-900
-        is_huge |= stds[i] > 2.0**890
+        is_tiny |= needs_gain(stds[i])
+        is_huge |= forbids_gain(stds[i])
     if changes and is_wide:
-        _fill(means, stds, 2.0**128 if is_tiny and not is_huge else 1.0, wide)
+        _fill(means, stds, GAIN if is_tiny and not is_huge else 1.0, wide)
     elif changes:
         _fill(means, stds, 1.0, narrow)
     wide[1, len(means)] = (_WIDE if is_wide else _NARROW) if changes else _UNCHANGED
