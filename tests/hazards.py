@@ -25,6 +25,10 @@ class Monitor:
         self._barriers[self._running()] += 1
         threading.current_thread().syncthreads()
 
+    def barrier_or(self, value):
+        self._barriers[self._running()] += 1
+        return threading.current_thread().syncthreads_or(value)
+
     def access(self, place, is_write, is_shared=False):
         block, _ = running = self._running()
         now, place = self._barriers[running], (block, place) if is_shared else place

@@ -43,12 +43,14 @@ class Numpy:
 
 class Cupy(Numpy):
     runs_cuda_kernels = True
+    mode = contextlib.nullcontext
 
     def call(self, method, *arrays, **keywords):
-        import cupy
+        with self.mode():
+            import cupy
 
-        sent = [cupy.asarray(array) for array in arrays]
-        result = super().call(method, *sent, **keywords)
+            sent = [cupy.asarray(each) if isinstance(each, np.ndarray) else each for each in arrays]
+            result = super().call(method, *sent, **keywords)
         if method != "update":
             assert isinstance(result, cupy.ndarray)
             return result.get()
@@ -57,11 +59,11 @@ class Cupy(Numpy):
 class Simulator(Cupy):
     gpu = (3, 8192)
 
-    def call(self, method, *arrays, **keywords):
-        from tests import simulator
+    @classmethod
+    def mode(cls):
+        from tests.simulator import using
 
-        with simulator.using(self.gpu):
-            return super().call(method, *arrays, **keywords)
+        return using(cls.gpu)
 
 
 class SimulatorWide(Simulator):
@@ -116,7 +118,7 @@ class TorchCuda(Torch):
 
 
 class TorchSimulator(Torch):
-    takes_gpu_tensors = True
+    takes_gpu_tensors = simulates = True
 
     @staticmethod
     def mode():

@@ -22,7 +22,7 @@ from tests.hazards import Monitor, Watched
 
 # The simulator's own device functions swap module globals in every thread, which is a race.
 with mock.patch.object(cuda, "jit", lambda **_: lambda function: function):
-    from polycore.kernels.cuda import driver, launch, toolkit
+    from polycore.kernels.cuda import driver, jobs, launch, toolkit  # noqa: F401
 
 _DEVICE_MODULES = [
     module
@@ -31,9 +31,9 @@ _DEVICE_MODULES = [
     if module is not toolkit
 ]
 # Low enough for the tests to run both the general and the specialized kernels.
-launch.SPECIALIZED_WORK = 150
+jobs.SPECIALIZED_WORK, jobs.MOST_UNTABULATED_TERMS = 150, 24
 kernelapi.FakeCUDAModule.ldcs = staticmethod(operator.getitem)
-_bounds = {}
+_bounds, _graphs = {}, {}
 
 
 def _register(array):
@@ -49,7 +49,7 @@ def _pointer(monitor, address, dtype):
 
 
 def _argument(monitor, description, words):
-    if description is int:
+    if isinstance(description, int):
         return np.int64(next(words))
     if isinstance(description, str):
         return _pointer(monitor, next(words), description)
@@ -59,17 +59,18 @@ def _argument(monitor, description, words):
 
 class _Upload:
     def __init__(self, arrays):
-        self._copies = [array.copy() for array in arrays]
-        self.addresses = tuple(map(_register, self._copies))
-        for address in self.addresses:
-            weakref.finalize(self, _bounds.__setitem__, address, (address, address))
+        self._copies = {name: _empty(each.shape, each.dtype) for name, each in arrays.items()}
+        self.addresses = {name: _register(copy) for name, copy in self._copies.items()}
+        for name, each in arrays.items():
+            self._copies[name][...] = each
 
 
 class SimulatedGpu:
     processors = 1
+    keep_if_captured = driver.Gpu.keep_if_captured
 
     def __init__(self, threads, shared_bytes):
-        self.threads, self.shared_bytes = threads, shared_bytes
+        self.threads, self.shared_bytes, self._captured = threads, shared_bytes, {}
 
     def upload(self, arrays):
         return _Upload(arrays)
@@ -78,6 +79,9 @@ class SimulatedGpu:
         return kernel, parameters
 
     def launch(self, function, grid, threads, shared, stream, words):
+        if stream in _graphs:
+            _graphs[stream].append((function, grid, threads, shared, 0, words))
+            return
         kernel, parameters = function
         assert shared <= self.shared_bytes
         remaining, monitor = iter(words), Monitor()
@@ -97,6 +101,7 @@ class SimulatedGpu:
         with (
             mock.patch.object(kernelapi.FakeCUDAShared, "array", watched_array),
             mock.patch.object(kernelapi.FakeCUDAModule, "syncthreads", monitor.barrier),
+            mock.patch.object(kernelapi.FakeCUDAModule, "syncthreads_or", monitor.barrier_or),
         ):
             simulated.FakeCUDAKernel(run_thread, device=False)[grid, threads, 0, shared]()
         monitor.check_barriers(threads)
@@ -104,7 +109,7 @@ class SimulatedGpu:
 
 # A device's index is its (threads in a block, bytes of shared memory).
 driver.open_gpu = functools.cache(lambda device: SimulatedGpu(*device))
-_current = SimpleNamespace(device=None)
+_current = SimpleNamespace(device=None, stream=0)
 
 
 @contextlib.contextmanager
@@ -112,6 +117,34 @@ def using(device):
     """Makes that device the current one, and yields its `SimulatedGpu`."""
     with mock.patch.object(_current, "device", device):
         yield driver.open_gpu(device)
+
+
+@contextlib.contextmanager
+def capturing():
+    """Records the launches within in place of running them, and yields what replays them."""
+    launches, statuses = [], driver.driver.CUstreamCaptureStatus
+    gpu = driver.open_gpu(_current.device)
+
+    def replay():
+        for arguments in launches:
+            gpu.launch(*arguments)
+
+    with (
+        mock.patch.object(_current, "stream", 7),
+        mock.patch.dict(_graphs, {7: launches}),
+        mock.patch.object(
+            driver.driver, "cuStreamIsCapturing", lambda stream: (0, statuses(stream in _graphs))
+        ),
+    ):
+        yield replay
+
+
+def _empty(shape, dtype):
+    """Full of what would spoil a result, and out of bounds once it is freed."""
+    array = np.full(shape, -1 if np.dtype(dtype).kind in "iu" else np.nan).astype(dtype)
+    address = array.ctypes.data
+    weakref.finalize(array, _bounds.__setitem__, address, (address, address))
+    return array
 
 
 class _DeviceArray(np.ndarray):
@@ -127,13 +160,42 @@ cupy = sys.modules["cupy"] = ModuleType("cupy")
 vars(cupy).update(
     ndarray=_DeviceArray,
     asarray=lambda values: np.asarray(values).view(_DeviceArray),
-    empty=lambda shape, dtype: np.full(shape, np.nan, dtype).view(_DeviceArray),
+    empty=lambda shape, dtype: _empty(shape, dtype).view(_DeviceArray),
     broadcast_to=functools.partial(np.broadcast_to, subok=True),
     matmul=np.matmul,
     may_share_memory=np.may_share_memory,
     shares_memory=np.shares_memory,
     cuda=SimpleNamespace(
         runtime=SimpleNamespace(getDevice=lambda: _current.device),
-        get_current_stream=lambda: SimpleNamespace(ptr=0),
+        get_current_stream=lambda: SimpleNamespace(ptr=_current.stream),
     ),
 )
+
+
+@contextlib.contextmanager
+def tensors_on(device):
+    """The torch adapter takes every tensor for one on that device, whose GPU this yields."""
+    import torch
+
+    from polycore.adapters.torch import spaces
+    from polycore.adapters.torch.cuda import CudaSpace
+
+    class SimulatedSpace(CudaSpace):
+        def empty(self, shape, like):
+            return super().empty(shape, like).fill_(np.nan)
+
+        def allocate(self, shape, dtype):
+            return super().allocate(shape, dtype).copy_(torch.from_numpy(_empty(shape, dtype)))
+
+        def address(self, array):
+            storage, address = array.untyped_storage(), super().address(array)
+            _bounds[address] = storage.data_ptr(), storage.data_ptr() + storage.nbytes()
+            return address
+
+    with (
+        using(device) as gpu,
+        mock.patch.object(
+            spaces, "space_of", lambda x: SimulatedSpace(x.device, gpu, _current.stream)
+        ),
+    ):
+        yield gpu

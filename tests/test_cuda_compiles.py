@@ -16,24 +16,32 @@ from polycore.kernels.interface import Direction, Statistics, Terms
 HOPPER = (9, 0)
 
 
+def current_gpu(capability):
+    """Numba compiles device functions for it."""
+    device = SimpleNamespace(compute_capability=capability)
+    return mock.patch("numba.cuda.dispatcher.get_current_device", lambda: device)
+
+
 class CompilingGpu:
     """With an H100's sizes. It compiles what is loaded, and runs nothing."""
 
     processors, threads, shared_bytes = 132, 256, 227 * 1024
 
-    def __init__(self):
-        self.launched = []
+    def __init__(self, capability):
+        self.capability, self.launched = capability, []
 
     def upload(self, arrays):
-        return SimpleNamespace(addresses=(0,) * len(arrays))
+        return SimpleNamespace(addresses=dict.fromkeys(arrays, 0))
+
+    def keep_if_captured(self, stream, *owners):
+        pass
 
     def load(self, kernel, parameters):
-        device = SimpleNamespace(compute_capability=HOPPER)
-        with mock.patch("numba.cuda.dispatcher.get_current_device", lambda: device):
-            ptx = toolkit.compile_ptx(kernel, parameters, HOPPER)
+        with current_gpu(self.capability):
+            ptx = toolkit.compile_ptx(kernel, parameters, self.capability)
         assert "atom." not in ptx, "atomics would make sums differ from run to run"
         assert "ld.local" not in ptx, "a quad left the registers"
-        assert toolkit.assemble(ptx, HOPPER).startswith(b"\x7fELF")
+        assert toolkit.assemble(ptx, self.capability).startswith(b"\x7fELF")
         return ptx
 
     def launch(self, ptx, grid, threads, shared, stream, words):
@@ -67,15 +75,14 @@ OPERATIONS = {
 SHAPES = {"small": (500, 4, 3), "large": (10**6, 4, 3), "overflowing": (7, 20_000, 1)}
 
 
-def launches(operation, size="small", dtype="f", means=None, directions=0):
+def launches(operation, size="small", dtype="f", directions=0, capability=HOPPER):
     """The PTX of each kernel that a call launches. No page of its arrays is touched."""
     n, d, degree = SHAPES[size]
-    plan, gpu = Basis(d, degree).plan, CompilingGpu()
+    plan, gpu = Basis(d, degree).plan, CompilingGpu(capability)
     x, ones = np.empty((n, d), dtype), np.ones(plan.n_terms)
-    statistics = None if means is None else Statistics(means * ones, ones, {})
     OPERATIONS[operation](
         CudaKernels(gpu, 0, OWNER),
-        Terms(plan, x, statistics, (Direction(x),) * directions),
+        Terms(plan, x, Statistics(ones, ones), (Direction(x),) * directions),
         lambda rows: np.empty((rows, plan.n_terms), dtype),
         lambda columns: np.empty((n, columns), dtype),
     )
@@ -83,27 +90,48 @@ def launches(operation, size="small", dtype="f", means=None, directions=0):
 
 
 @pytest.mark.parametrize("operation", OPERATIONS)
-@pytest.mark.parametrize(
-    ("size", "dtype", "means", "count"),
-    [
-        ("small", "f", 1e9, 1),
-        ("small", "d", None, 1),
-        ("overflowing", "f", None, 1),
-        ("large", "f", 0, 2),
-    ],
-)
-def test_kernels_compile_to_machine_code(operation, size, dtype, means, count):
-    assert len(launches(operation, size, dtype, means)) == count
+def test_a_small_job_is_one_kernel_for_either_arithmetic(operation):
+    (ptx,) = launches(operation)
+    assert "st.shared.v2.f64" in ptx
+    assert ("st.shared.v4.f32" in ptx) == (operation != "moments")
+
+
+@pytest.mark.parametrize("operation", [each for each in OPERATIONS if each != "moments"])
+def test_a_large_job_keeps_float64_out_of_its_float32_kernel(operation):
+    _tabulate, single, double = launches(operation, "large")
+    assert ".f64" not in single
+    assert "mul.f64" in double
+
+
+@pytest.mark.parametrize("operation", OPERATIONS)
+def test_the_workspace_compiles(operation):
+    _tabulate, ptx = launches(operation, "overflowing", "d")
+    assert "st.shared" not in ptx
 
 
 @pytest.mark.parametrize("operation", ["expand", "pull_back", "moments"])
 @pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16])
 def test_halves_compile(operation, dtype):
-    assert len(launches(operation, dtype=dtype)) == 1
+    assert launches(operation, dtype=dtype)
 
 
-def test_a_direction_compiles():
-    assert len(launches("expand", directions=1)) == 1
+@pytest.mark.parametrize(
+    ("operation", "size", "dtype", "directions", "capability"),
+    [
+        ("expand", "small", "f", 1, (7, 5)),
+        ("expand", "large", "f", 6, (12, 0)),
+        ("pull_back", "small", "d", 6, (7, 5)),
+        ("pull_back", "large", "f", 1, (12, 0)),
+        ("pull_back", "overflowing", "d", 2, (8, 0)),
+        ("evaluate_one", "large", "f", 2, (8, 6)),
+        ("evaluate", "small", "f", 3, (8, 9)),
+        ("by_x", "large", "d", 2, (9, 0)),
+        ("by_weights", "small", "f", 1, (10, 0)),
+    ],
+    ids=str,
+)
+def test_directions_compile_for_every_generation(operation, size, dtype, directions, capability):
+    assert launches(operation, size, dtype, directions, capability)
 
 
 def test_a_failure_to_assemble_keeps_the_linkers_log():

@@ -1,15 +1,15 @@
 """The torch layers' CUDA route, on a GPU or under the simulator."""
 
-import copy
-import gc
 from unittest import mock
 
 import numpy as np
 import pytest
 import torch
+from torch.func import jacfwd, jacrev
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from polycore.adapters.torch import PolynomialExpansion, PolynomialLinear, scalings
+from polycore.adapters.torch import PolynomialExpansion, PolynomialLinear, autograd, functional
+from polycore.adapters.torch.cuda import CudaSpace
 from tests import oracle
 from tests.oracle import assert_close
 from tests.strategies import sample
@@ -22,16 +22,13 @@ STANDARDIZED = (oracle.expand(HUGE, degree=2) - MEANS) / STDS
 
 
 @pytest.fixture
-def device(interface):
+def device(interface, monkeypatch):
+    """Nothing may leave the kernels for the lowered form."""
+    monkeypatch.setattr(autograd, "SMALLEST_TRANSFORMED_JOB", 0)
+    for module in (autograd, functional):
+        monkeypatch.setattr(module, "lower", None)
     with interface.mode():
         yield interface.device
-
-
-@pytest.fixture
-def reads():
-    """Each of these would wait for the GPU."""
-    with mock.patch.object(scalings, "on_host", wraps=scalings.on_host) as spy:
-        yield spy
 
 
 def huge_layer(device):
@@ -43,7 +40,7 @@ def huge_layer(device):
 ROUTES = {
     "eager": lambda layer, x: layer,
     "operator": lambda layer, x: make_fx(layer)(x),
-    "lowered": lambda layer, x: torch.vmap(layer),
+    "vmap": lambda layer, x: torch.vmap(layer),
 }
 
 
@@ -52,7 +49,7 @@ def test_statistics_copied_in_get_their_precision(device, route):
     (source, x), layer = huge_layer(device), PolynomialExpansion(1, 2, device)
     call = ROUTES[route](layer, x)
     call(x)
-    layer.means.copy_(source.means), layer.stds.copy_(source.stds)
+    layer.means.data.copy_(source.means), layer.stds.data.copy_(source.stds)
     out = call(x.requires_grad_())
     assert_close(out.detach().cpu(), STANDARDIZED, "f")
     (gradient,) = torch.autograd.grad(out.sum(), x)
@@ -71,42 +68,51 @@ def test_a_layer_made_in_inference_mode_follows_updates(device):
         assert_close(layer(x).cpu(), STANDARDIZED, "f")
 
 
-def test_statistics_are_read_only_once_after_a_write(device, reads):
-    layer, x = PolynomialExpansion(2, 2).to(device), torch.rand(5, 2, device=device)
+def test_a_step_reads_nothing_back(device):
+    layer, x = PolynomialLinear(2, 1, 2, device=device), torch.rand(5, 2, device=device)
+    layer.stds.mul_(1e-30)
+    with (
+        mock.patch.object(CudaSpace, "to_host", None),
+        mock.patch.multiple(torch.Tensor, item=None, tolist=None, numpy=None, __bool__=None),
+    ):
+        layer(x.requires_grad_()).sum().backward()
+    assert x.grad.isfinite().all()
 
-    def count_reads():
-        reads.reset_mock()
-        for _ in range(2):
-            layer.to(x.device)(x.requires_grad_()).sum().backward()
-        assert not scalings.scaling_of(layer.means, layer.stds).needs_float64
-        return reads.call_count
 
-    assert count_reads() == 0
+@pytest.mark.needs("simulates")
+@pytest.mark.parametrize("copies", [1, 30])
+def test_a_captured_call_follows_later_writes(device, copies):
+    from tests.simulator import capturing
+
+    layer, x = PolynomialExpansion(1, 2), torch.from_numpy(HUGE).repeat(copies, 1)
+    # As torch's allocator does for a graph, this keeps the call's own memory.
+    kept, allocate = [], CudaSpace.allocate
+    with (
+        mock.patch.object(CudaSpace, "allocate", lambda *a: kept.append(allocate(*a)) or kept[-1]),
+        capturing() as replay,
+    ):
+        out = layer(x)
     layer.update_standardization(x)
-    assert count_reads() == 0
-    layer.load_state_dict(copy.deepcopy(layer.state_dict()))
-    assert count_reads() == 0
-    layer.means.mul_(2)
-    assert count_reads() == 2  # the means and the stds
+    replay()
+    assert_close(out[-3:], STANDARDIZED, "f")
 
 
-def test_unread_statistics_get_float64_during_a_capture(device, reads, monkeypatch):
-    layer, x = huge_layer(device)
-    layer = copy.deepcopy(layer)
-    reads.reset_mock()
-    with monkeypatch.context() as patch:
-        patch.setattr(torch.cuda, "is_current_stream_capturing", lambda: True)
-        assert_close(layer(x).cpu(), STANDARDIZED, "f")
-    assert not reads.called
+@pytest.mark.parametrize("outer", [jacfwd, jacrev])
+@pytest.mark.parametrize("inner", [jacfwd, jacrev])
+def test_nested_transforms(device, outer, inner):
+    layer, x = PolynomialExpansion(2, 3, device), sample((2, 2))
+    hessian = torch.vmap(outer(inner(layer)))(torch.from_numpy(x).to(device))
+    assert_close(hessian.cpu(), oracle.hessian(x, degree=3))
 
 
-def test_a_reading_ends_with_its_tensors(device):
-    layer = PolynomialExpansion(1, 2, device)
-    addresses = layer.means.data_ptr(), layer.stds.data_ptr()
-    assert addresses in scalings._readings
-    del layer
-    gc.collect()
-    assert addresses not in scalings._readings
+def test_a_loss_on_the_laplacian(device):
+    layer, points = PolynomialLinear(2, 1, 4, device=device, dtype=torch.float64), sample((6, 2))
+    x = torch.from_numpy(np.asfortranarray(points)).to(device).requires_grad_()
+    layer.laplacian(x).sum().backward()
+    weight = layer.weight.detach().cpu().numpy()[0]
+    assert_close(layer.weight.grad[0].cpu(), oracle.laplacian(points, degree=4).sum(0))
+    third = [sum(oracle.derivative(points, (i, j, j), degree=4) for j in (0, 1)) for i in (0, 1)]
+    assert_close(x.grad.T.cpu(), third @ weight)
 
 
 @pytest.mark.parametrize("create_graph", [False, True])
@@ -121,13 +127,13 @@ def test_an_update_does_not_reach_a_pending_backward_pass(device, create_graph):
 @pytest.mark.parametrize("outputs", [2, 9])
 def test_polynomial_linear(device, outputs):
     layer = PolynomialLinear(3, outputs, 2, bias=False, device=device, dtype=torch.float64)
-    points, owed = sample((19, 3)), sample((19, outputs), seed=1)
-    x, g = (torch.from_numpy(each).to(device) for each in (points, owed))
+    points, cotangent = sample((19, 3)), sample((19, outputs), seed=1)
+    x, g = (torch.from_numpy(each).to(device) for each in (points, cotangent))
     layer.update_standardization(x)
     out = layer(x.requires_grad_())
     out.backward(g)
     (means, stds), weight = oracle.statistics(points, degree=2), layer.weight.detach().cpu().numpy()
     terms = (oracle.expand(points, degree=2) - means) / stds
     assert_close(out.detach().cpu(), terms @ weight.T)
-    assert_close(x.grad.cpu(), oracle.vjp(points, owed @ weight / stds, degree=2))
-    assert_close(layer.weight.grad.cpu(), owed.T @ terms)
+    assert_close(x.grad.cpu(), oracle.vjp(points, cotangent @ weight / stds, degree=2))
+    assert_close(layer.weight.grad.cpu(), cotangent.T @ terms)

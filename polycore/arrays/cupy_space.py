@@ -1,7 +1,7 @@
 """CuPy arrays, and through CuPy any other array with `__cuda_array_interface__`."""
 
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -53,9 +53,14 @@ def floats(name: str, value: Any) -> cupy.ndarray:
     return value.astype(float_dtype(name, value.dtype), copy=False)
 
 
-class _Owner:
+class _Owner(NamedTuple):
+    gpu: driver.Gpu
+    stream: int
+
     def allocate(self, shape: tuple[int, ...], dtype: str) -> cupy.ndarray:
-        return cupy.empty(shape, dtype)
+        array = cupy.empty(shape, dtype)
+        self.gpu.keep_if_captured(self.stream, array)  # CuPy's pool, unlike torch's, would reuse it
+        return array
 
     def address(self, array: cupy.ndarray) -> int:
         return array.data.ptr
@@ -76,7 +81,7 @@ class CupySpace:
 
     def __init__(self) -> None:
         gpu, stream = driver.open_gpu(cupy.cuda.runtime.getDevice()), cupy.cuda.get_current_stream()
-        self.kernels: Kernels = CudaKernels(gpu, stream.ptr, _Owner())
+        self.kernels: Kernels = CudaKernels(gpu, stream.ptr, _Owner(gpu, stream.ptr))
 
     def empty(self, shape: tuple[int, ...], like: cupy.ndarray) -> cupy.ndarray:
         return cupy.empty(shape, like.dtype)

@@ -5,17 +5,20 @@ Numba's own dispatcher would cost 60 µs more for each call, and synchronize for
 
 import weakref
 from array import array
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import cache
-from typing import Any
+from itertools import accumulate
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from polycore.kernels.cuda import toolkit  # isort: skip  # first: it names the missing extra
 from cuda.bindings import driver
 
+Function: TypeAlias = driver.CUfunction
 _Attribute = driver.CUdevice_attribute
+_CAPTURING = driver.CUstreamCaptureStatus.CU_STREAM_CAPTURE_STATUS_ACTIVE
 _BUFFER_POINTER, _BUFFER_SIZE, _END = 1, 2, 0  # CU_LAUNCH_PARAM_*
 
 
@@ -35,18 +38,17 @@ def _do_nothing() -> None:
 class Upload:
     """Copies of host arrays on a GPU, freed when this object is."""
 
-    def __init__(self, gpu: "Gpu", arrays: Sequence[np.ndarray]) -> None:
-        sizes = [-(-part.nbytes // 16) * 16 for part in arrays]
-        blob = b"".join(
-            part.tobytes().ljust(n, b"\0") for part, n in zip(arrays, sizes, strict=True)
-        )
+    def __init__(self, gpu: "Gpu", arrays: Mapping[str, np.ndarray]) -> None:
+        parts = [part.tobytes() + bytes(-part.nbytes % 16) for part in arrays.values()]
+        blob = b"".join(parts)
         with gpu.setting_up():
             memory = _checked(driver.cuMemAlloc(max(len(blob), 1)))
             weakref.finalize(self, gpu.free, memory).atexit = False
             # On a stream of our own, so that the caller's is neither waited for nor captured.
             _checked(driver.cuMemcpyHtoDAsync(memory, blob, len(blob), gpu.upload_stream))
             _checked(driver.cuStreamSynchronize(gpu.upload_stream))
-        self.addresses = tuple(int(memory) + sum(sizes[:at]) for at in range(len(sizes)))
+        starts = accumulate(map(len, parts), initial=int(memory))
+        self.addresses = dict(zip(arrays, starts, strict=False))
 
 
 class Gpu:
@@ -66,6 +68,7 @@ class Gpu:
         )
         self._capability = major, minor
         self.threads = 256  # in a usual block
+        self._captured: dict[int, object] = {}
         with self.setting_up():
             flags = driver.CUstream_flags.CU_STREAM_NON_BLOCKING
             self.upload_stream = _checked(driver.cuStreamCreate(flags))
@@ -82,15 +85,20 @@ class Gpu:
             driver.cuThreadExchangeStreamCaptureMode(mode)
             driver.cuCtxPopCurrent()
 
-    def upload(self, arrays: Sequence[np.ndarray]) -> Upload:
+    def upload(self, arrays: Mapping[str, np.ndarray]) -> Upload:
         return Upload(self, arrays)
 
-    def free(self, memory: Any) -> None:
+    def keep_if_captured(self, stream: int, *owners: object) -> None:
+        """A graph that is being captured holds bare addresses, and may be replayed at any time."""
+        if stream and driver.cuStreamIsCapturing(stream)[1] == _CAPTURING:
+            self._captured.update({id(each): each for each in owners})
+
+    def free(self, memory: driver.CUdeviceptr) -> None:
         """The driver first waits for kernels that may still read it."""
         with self.setting_up():
             driver.cuMemFree(memory)
 
-    def load(self, kernel: Any, parameters: tuple[Any, ...]) -> Any:
+    def load(self, kernel: Callable[..., None], parameters: toolkit.Description) -> Function:
         with self.setting_up():  # Numba compiles device functions for the current context
             ptx = toolkit.compile_ptx(kernel, parameters, self._capability)
         cubin = toolkit.assemble(ptx, self._capability)
@@ -108,7 +116,7 @@ class Gpu:
 
     def launch(
         self,
-        function: Any,
+        function: Function,
         grid: tuple[int, int],
         threads: int,
         shared: int,

@@ -4,25 +4,32 @@ Nothing here waits for the GPU, except `moments`, whose small result goes to the
 """
 
 from array import array
-from collections.abc import Callable
-from functools import cache, lru_cache, partial
+from functools import partial
 from itertools import chain
-from typing import Any, NamedTuple, Protocol
+from typing import Protocol
 
 import numpy as np
 
-from polycore.kernels.cuda import program, sweeps
+from polycore.kernels.cuda import backward, builds, sweeps
+from polycore.kernels.cuda.arguments import Buffers, Matrix, Operands
+from polycore.kernels.cuda.builds import Sweep, Widths
 from polycore.kernels.cuda.driver import Gpu, Upload
-from polycore.kernels.cuda.halves import codec
-from polycore.kernels.cuda.tiles import Build, Matrix, Sizes
-from polycore.kernels.cuda.tiling import Layout, Tiling
+from polycore.kernels.cuda.jobs import DOUBLE, EITHER, SINGLE, Job, recent_jobs
+from polycore.kernels.cuda.tiling import Tiling
 from polycore.kernels.interface import Array, GroupMoments, Statistics, Terms
 from polycore.statistics.precision import exceeds_float32
-from polycore.terms.plan import Plan
 
-# From this many values on, a job gets a build for its own sizes. Smaller ones share a general
-# build, so that trying many bases does not wait for the compiler.
-SPECIALIZED_WORK = 2**24
+_EXPAND = Sweep(sweeps.expand, Tiling.expansion)
+_PULL_BACK, _PULL_BACK_WEIGHTED = (
+    Sweep(partial(backward.pull_back, is_weighted=each), Tiling.backward) for each in (False, True)
+)
+_EVALUATE_ONE, _EVALUATE_MANY = (
+    Sweep(partial(sweeps.evaluate, at_once=each), partial(Tiling.evaluation, at_once=each))
+    for each in (1, 4)
+)
+_WEIGHT_GRADIENT = Sweep(sweeps.weight_gradient, Tiling.running_sums)
+_MOMENTS = Sweep(sweeps.moments, Tiling.running_sums, "float64")
+_NO_MATRIX, _NO_WIDTHS = Matrix(), Widths()
 
 
 class Owner(Protocol):
@@ -34,41 +41,11 @@ class Owner(Protocol):
     def address(self, array: Array) -> int: ...
 
     def steps(self, matrix: Array) -> tuple[int, ...]:
-        """Its strides, in elements."""
+        """The strides of a matrix, in elements."""
 
     def dtype_name(self, array: Array) -> str: ...
 
     def to_host(self, array: Array) -> np.ndarray: ...
-
-
-class Sweep(NamedTuple):
-    tile_function: Callable[[Build], Any]
-    lay_out: Callable[[Tiling], Layout]
-    sums_by_output: int = 0  # running values that it keeps for each column and set of rows
-    is_double: bool = False
-    is_transposed: bool = False
-
-
-_EXPAND = Sweep(sweeps.forward, partial(Tiling.expansion, planes=1))
-_ALONG = Sweep(sweeps.jvp, partial(Tiling.expansion, planes=2))
-_PULL_BACK, _PULL_BACK_WEIGHTED = (
-    Sweep(partial(sweeps.vjp, is_evaluation=each), Tiling.backward, is_transposed=True)
-    for each in (False, True)
-)
-_EVALUATE_ONE, _EVALUATE_MANY = (
-    Sweep(partial(sweeps.evaluate, outputs=each), partial(Tiling.evaluation, at_once=each))
-    for each in (1, 4)
-)
-_WEIGHT_GRADIENT = Sweep(sweeps.weight_gradient, Tiling.running_sums, sums_by_output=1)
-_MOMENTS = Sweep(sweeps.moments, Tiling.running_sums, sums_by_output=4, is_double=True)
-_NO_MATRIX = Matrix(data=0, row_step=0, column_step=1)
-
-
-class _Buffers(NamedTuple):
-    means: int = 0
-    stds: int = 0
-    table: int = 0
-    workspace: int = 0
 
 
 class CudaKernels:
@@ -79,18 +56,15 @@ class CudaKernels:
         self._gpu, self._stream, self._owner = gpu, stream, owner
 
     def expand(self, terms: Terms, out: Array) -> None:
-        if [direction.order for direction in terms.directions] == [1]:
-            along = terms.directions[0].vectors
-            self._run(_ALONG, terms._replace(directions=()), 0, along, out)
-        else:
-            self._run(_EXPAND, terms, 0, out)
+        self._run(self._job(_EXPAND, terms), terms, out)
 
     def pull_back(self, terms: Terms, cotangent: Array, out: Array) -> None:
-        self._run(_PULL_BACK, terms, 0, cotangent, cotangent, out)
+        self._run(self._job(_PULL_BACK, terms), terms, out, cotangent)
 
     def evaluate(self, terms: Terms, weights: Array, out: Array) -> None:
-        sweep = _EVALUATE_ONE if len(weights) == 1 else _EVALUATE_MANY
-        self._run(sweep, terms, len(weights), weights, out)
+        outputs = weights.shape[0]
+        job = self._job(_EVALUATE_ONE if outputs == 1 else _EVALUATE_MANY, terms, outputs)
+        self._run(job, terms, out, weights=weights)
 
     def evaluate_gradients(
         self,
@@ -102,120 +76,114 @@ class CudaKernels:
     ) -> None:
         outputs = cotangent.shape[1]
         if for_x is not None:
-            self._run(_PULL_BACK_WEIGHTED, terms, outputs, cotangent, weights, for_x)
+            job = self._job(_PULL_BACK_WEIGHTED, terms, outputs)
+            self._run(job, terms, for_x, cotangent, weights)
         if for_weights is not None:
-            for_weights[...] = self._run(_WEIGHT_GRADIENT, terms, outputs, cotangent).sum(0)
+            job, dtype = (
+                self._job(_WEIGHT_GRADIENT, terms, outputs),
+                self._owner.dtype_name(terms.x),
+            )
+            for_weights[...] = self._accumulate(job, terms, outputs, dtype, cotangent).sum(0)
 
     def moments(self, terms: Terms) -> GroupMoments:
-        counts, *others = self._owner.to_host(self._run(_MOMENTS, terms, 0)).swapaxes(0, 1)
-        return GroupMoments(counts[:, :1], *others)
+        state = self._accumulate(self._job(_MOMENTS, terms), terms, 4, "float64")
+        counts, means, squares, sizes = self._owner.to_host(state).swapaxes(0, 1)
+        return GroupMoments(counts[:, :1], means, squares, sizes)
 
-    def _run(self, sweep: Sweep, terms: Terms, outputs: int, *others: Array) -> Array:
-        """Returns the sweep's running sums, if it keeps any."""
-        gpu, owner, (plan, x, statistics, directions) = self._gpu, self._owner, terms
-        if directions:
-            raise NotImplementedError("the CUDA kernels only expand along one vector")
-        stored, buffers, is_double = owner.dtype_name(x), _Buffers(), sweep.is_double
-        if statistics is not None and statistics.memo is None:
-            buffers, is_double = _Buffers(*map(owner.address, statistics[:2])), True
-        elif statistics is not None:
-            upload, exceeds = _on_device(gpu, statistics)
-            buffers, is_double = _Buffers(*upload.addresses), is_double or exceeds
-        dtype = "float64" if is_double or stored == "float64" else "float32"
-        layout, build, constants, fixed = plan.derived(_recent_launches)(
-            gpu, sweep, stored, dtype, x.shape[0], outputs, statistics is not None
-        )
-        sizes, grid, sums = layout.sizes, layout.grid, None
-        if layout.is_wide:
-            workspace = owner.allocate((grid[0] * grid[1] * layout.tile_values,), dtype)
-            buffers = buffers._replace(workspace=owner.address(workspace))
-        if fixed and statistics is not None:
-            table = owner.allocate((2, sizes.terms), dtype)
-            buffers = buffers._replace(table=owner.address(table))
-        last = layout.transpose.addresses if layout.transpose else (0,)
-        if sweep.sums_by_output:
-            depth = sweep.sums_by_output * max(outputs, 1)
-            sums = owner.allocate((grid[0] * sizes.period, depth, sizes.terms), dtype)
-            sums[...] = 0
-            last = (owner.address(sums),)
-        matrices, widths = [_NO_MATRIX] * 4, [0] * 4
-        for at, operand in enumerate((x, *others)):
-            matrices[at] = Matrix(owner.address(operand), *owner.steps(operand))
-            # Builds are kept for good, so other strides, which are endless, stay arguments.
-            widths[at] = operand.shape[1] if matrices[at][1:] == (operand.shape[1], 1) else 0
-        words = constants + array("q", chain(buffers, *matrices, last))
-        if buffers.table:
-            blocks = -(-sizes.terms // sizes.threads), 1
-            tabulate = _load_tabulate(gpu, sweep, build)
-            gpu.launch(tabulate, blocks, sizes.threads, 0, self._stream, words)
-        function = _load(gpu, sweep, build, fixed and (*fixed, *widths))
-        gpu.launch(function, grid, sizes.threads, layout.shared_bytes, self._stream, words)
+    def _job(self, sweep: Sweep, terms: Terms, outputs: int = 0) -> Job:
+        plan, x, statistics, directions = terms
+        stored, is_scaled = self._owner.dtype_name(x), statistics is not None
+        if (sweep.dtype or stored) == "float64":
+            dtypes: tuple[str, ...] = DOUBLE
+        elif statistics is None:
+            dtypes = SINGLE
+        else:
+            dtypes = EITHER if statistics.memo is None else self._constants(statistics)[1]
+        orders = tuple([each.order for each in directions]) if directions else ()
+        prepare = plan.derived(recent_jobs)
+        return prepare(self._gpu, sweep, stored, dtypes, x.shape[0], outputs, orders, is_scaled)
+
+    def _constants(self, statistics: Statistics) -> tuple[Upload, tuple[str, ...]]:
+        """A copy of statistics that never change, and the arithmetic that they need."""
+        (means, stds, memo), gpu = statistics, self._gpu
+        assert memo is not None
+        if gpu not in memo:
+            with np.errstate(over="ignore"):
+                dtypes = DOUBLE if exceeds_float32(means, stds).any() else SINGLE
+            memo.setdefault(gpu, (gpu.upload({"means": means, "stds": stds}), dtypes))
+        return memo[gpu]
+
+    def _accumulate(
+        self, job: Job, terms: Terms, depth: int, dtype: str, cotangent: Array | None = None
+    ) -> Array:
+        """Runs a sweep that keeps `depth` running values for each set of rows and each column."""
+        shape = job.row_sets, depth, terms.plan.n_terms
+        sums = self._owner.allocate(shape, dtype)
+        sums[...] = 0
+        self._run(job, terms, sums.reshape(-1, shape[2]), cotangent)
         return sums
 
+    def _matrix(self, operand: Array | None) -> Matrix:
+        if operand is None:
+            return _NO_MATRIX
+        row_step, column_step = self._owner.steps(operand)
+        return Matrix(self._owner.address(operand), row_step, column_step)
 
-def _on_device(gpu: Gpu, statistics: Statistics) -> tuple[Upload, bool]:
-    """A copy of constant statistics, and whether they need float64."""
-    means, stds, memo = statistics
-    assert memo is not None
-    if gpu not in memo:
-        memo.setdefault(gpu, (gpu.upload([means, stds]), exceeds_float32(means, stds).any()))
-    return memo[gpu]
+    def _buffers(self, job: Job, terms: Terms) -> tuple[Buffers, dict[str, Array]]:
+        """Also the arrays among them that must live until the launches are made."""
+        owner, statistics, n_terms = self._owner, terms.statistics, terms.plan.n_terms
+        uploads, arrays, addresses = job.uploads, {}, {}
+        if statistics is not None and statistics.memo is None:
+            arrays = {"means": statistics.means, "stds": statistics.stds}
+        elif statistics is not None:
+            upload = self._constants(statistics)[0]
+            uploads, addresses = [*uploads, upload], dict(upload.addresses)
+        self._gpu.keep_if_captured(self._stream, *uploads)
+        if job.tabulators:
+            arrays["findings"] = owner.allocate((job.tabulators,), "int32")
+            arrays["single_table"] = owner.allocate((2, n_terms), "float32")
+            arrays["double_table"] = owner.allocate((3, n_terms), "float64")
+        if job.workspace_bytes:
+            workspace = owner.allocate((job.workspace_bytes // 8,), "float64")
+            arrays["single_workspace"] = arrays["double_workspace"] = workspace
+        for name, each in arrays.items():
+            addresses[name] = owner.address(each)
+        return Buffers(**addresses), arrays
 
-
-class _Launch(NamedTuple):
-    """Everything about a launch but the addresses of its operands."""
-
-    layout: Layout
-    build: Build
-    constants: array  # tables and sizes
-    fixed: tuple[int, ...] | None  # the sizes, if the job is worth a build of its own
-
-
-def _recent_launches(plan: Plan) -> Callable[..., _Launch]:
-    @lru_cache(maxsize=256)
-    def prepare(
-        gpu: Gpu, sweep: Sweep, stored: str, dtype: str, rows: int, outputs: int, is_scaled: bool
-    ) -> _Launch:
-        sizes_of = (np.dtype(each).itemsize for each in (codec(stored)[0], dtype))
-        layout = sweep.lay_out(Tiling(gpu, plan, rows, *sizes_of, outputs))
-        tables = plan.derived(_upload_tables, gpu, dtype, layout.is_wide)
-        sizes = layout.sizes._replace(is_scaled=is_scaled)
-        fixed = tuple(map(int, sizes._replace(rows=0, is_tabulated=is_scaled)))
-        return _Launch(
-            layout,
-            Build(stored, dtype, layout.is_wide),
-            array("q", (*tables.addresses, *sizes)),
-            fixed if rows * plan.n_terms >= SPECIALIZED_WORK else None,
+    def _run(
+        self,
+        job: Job,
+        terms: Terms,
+        out: Array,
+        cotangent: Array | None = None,
+        weights: Array | None = None,
+    ) -> None:
+        gpu, stream, matrix = self._gpu, self._stream, self._matrix
+        buffers, _alive = self._buffers(job, terms)
+        vectors = tuple([matrix(each.vectors) for each in terms.directions])
+        operands = Operands(
+            matrix(terms.x), matrix(cotangent), matrix(weights), matrix(out), vectors
         )
-
-    return prepare
-
-
-def _upload_tables(plan: Plan, gpu: Gpu, dtype: str, is_wide: bool) -> Upload:
-    return gpu.upload(program.make_tables(plan, dtype, is_wide))
-
-
-def _parameters(sweep: Sweep, build: Build) -> tuple[Any, ...]:
-    """A kernel's parameter types: a dtype's name stands for a pointer."""
-    dtype, word = build.dtype, program.word_dtype(build.is_wide)
-    matrix = Matrix(codec(build.stored)[0], int, int)
-    last = program.Transpose("uint32", "uint32", word) if sweep.is_transposed else dtype
-    tables = program.Tables("uint32", "uint32", "uint32", word, word, dtype, dtype)
-    sizes = Sizes(*[int] * len(Sizes._fields))
-    return tables, sizes, ("float64", "float64", dtype), dtype, (*[matrix] * 4, last)
-
-
-@cache
-def _load(gpu: Gpu, sweep: Sweep, build: Build, fixed: tuple[int, ...] | None) -> Any:
-    kernel = sweeps.over_tiles(_tile_function(sweep, build), fixed)
-    return gpu.load(kernel, _parameters(sweep, build))
+        words, widths = array("q", chain(buffers, *operands[:-1], *vectors)), _NO_WIDTHS
+        if job.launches[0].kernel.sizes:
+            widths = Widths(
+                x=_width(terms.x, operands.x),
+                cotangent=_width(cotangent, operands.cotangent),
+                weights=_width(weights, operands.weights),
+                out=_width(out, operands.out),
+            )
+        if job.tabulators:
+            tabulate, own = builds.load_tabulate(gpu), array("q", (terms.plan.n_terms, *buffers))
+            gpu.launch(tabulate, (job.tabulators, 1), gpu.threads, 0, stream, own)
+        for kernel, layout, leading_words in job.launches:
+            function, threads = builds.load(gpu, kernel, widths), layout.sizes.threads
+            gpu.launch(
+                function, layout.grid, threads, layout.shared_bytes, stream, leading_words + words
+            )
 
 
-@cache
-def _load_tabulate(gpu: Gpu, sweep: Sweep, build: Build) -> Any:
-    return gpu.load(sweeps.tabulate(build), _parameters(sweep, build))
-
-
-@cache
-def _tile_function(sweep: Sweep, build: Build) -> Any:
-    return sweep.tile_function(build)
+def _width(operand: Array | None, matrix: Matrix) -> int:
+    """Kernels are kept for good, so other strides than these, which are endless, stay arguments."""
+    if operand is None or (matrix.row_step, matrix.column_step) != (operand.shape[1], 1):
+        return 0
+    return matrix.row_step

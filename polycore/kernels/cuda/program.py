@@ -2,13 +2,12 @@
 
 A block of threads works on a tile of rows, in *groups* of four. Each group has `pitch` quads of
 memory, which start with the plan's slots. Two indices into that memory are packed in one word.
+The tables go by their names in `polycore.kernels.cuda.arguments`.
 
 The backward sweep has no atomics, so that every run gives the same bits. It is the plan
 transposed on the host into *phases*: in a phase, each *segment* sums a few products into a place
 that no other segment of that phase writes to.
 """
-
-from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -18,79 +17,62 @@ SEGMENT = 16  # the most products that one thread sums in a phase
 WARP = 32
 
 
-class Tables(NamedTuple):
-    """Host arrays, their addresses on a device, or their dtypes."""
-
-    inputs: Any  # the column of x behind each of slots 1, 2, ...
-    following: Any  # by slot: that of the same input's next degree, or 0
-    stages: Any  # the first slot of each stage of helpers, then the end of the last
-    helpers: Any  # packed (left, right), by slot
-    outputs: Any  # packed (left, right), by column
-    recurrence: Any  # (growth, decay) by degree
-    mapping: Any  # (center, residue, gain) by input
-
-
-class Transpose(NamedTuple):
-    phases: Any  # (first segment, segments); the first ones each follow the loading of a panel
-    targets: Any  # by segment: where its sum goes
-    # Packed (source, other), to be multiplied, or 0. Each warp's worth of segments has SEGMENT
-    # rows of them, so that no load has to wait for another.
-    entries: Any
-
-
-def word_dtype(is_wide: bool) -> str:
-    """Shared memory needs only 16 bits for an index."""
-    return "uint64" if is_wide else "uint32"
-
-
-def _pack(low: np.ndarray, high: np.ndarray, is_wide: bool) -> np.ndarray:
-    return (low | high << (32 if is_wide else 16)).astype(word_dtype(is_wide))
+def _pack(low: np.ndarray, high: np.ndarray, word: np.dtype) -> np.ndarray:
+    return (low | high << 4 * word.itemsize).astype(word)
 
 
 def _stage_bounds(plan: Plan) -> np.ndarray:
     return np.cumsum([1 + len(plan.factors), *(runs[:, 2].sum() for runs in plan.stages)])
 
 
-def make_tables(plan: Plan, dtype: str, is_wide: bool) -> Tables:
+def make_tables(plan: Plan, word: np.dtype) -> dict[str, np.ndarray]:
     n_factors, n_inputs = 1 + len(plan.factors), len(plan.inputs)
     following = np.zeros(n_factors, np.uint32)
     following[plan.recurrence_steps()[:, 1]] = np.arange(1 + n_inputs, n_factors)
-    return Tables(
-        plan.inputs.astype(np.uint32),
-        following,
-        _stage_bounds(plan).astype(np.uint32),
-        np.pad(_pack(*unroll(plan.helpers), is_wide), (n_factors, 0)),
-        _pack(*unroll(plan.outputs), is_wide),
-        plan.recurrence(dtype).ravel(),
-        plan.mapping(dtype).T.ravel(),
-    )
+    helper_left, helper_right = unroll(plan.helpers)
+    left, right = unroll(plan.outputs)
+    return {
+        "inputs": plan.inputs.astype(np.uint32),
+        "following": following,
+        "stages": _stage_bounds(plan).astype(np.uint32),
+        "helpers": np.pad(_pack(helper_left, helper_right, word), (n_factors, 0)),
+        "outputs": _pack(left, right, word),
+    }
 
 
-def transposed_size(plan: Plan, panel: int) -> int:
-    """A bound on the quads of a group in the backward sweep, known before its tables are."""
+def make_coefficients(plan: Plan, dtype: str) -> dict[str, np.ndarray]:
+    return {"recurrence": plan.recurrence(dtype).ravel(), "mapping": plan.mapping(dtype).T.ravel()}
+
+
+def bound_plane(plan: Plan, panel: int) -> int:
+    """A bound on the quads of a plane in the backward sweep, known before its tables are."""
     # A phase has about two products for each source, and a partial sum takes over half a segment
     # of them. Placing one phase's partial sums beside the last one's can take three times that.
-    return 2 * plan.n_slots + panel + 3 * (6 * max(panel, plan.n_slots) // SEGMENT + 1)
+    return 2 * plan.n_slots + 3 * (6 * max(panel, plan.n_slots) // SEGMENT + 1)
 
 
-def make_transpose(plan: Plan, panel: int, is_wide: bool) -> tuple[Transpose, int]:
-    """The phases, and the quads of a group: slots, their adjoints, the panel, partial sums."""
-    adjoints, first_partial = plan.n_slots, 2 * plan.n_slots + panel
+def make_transpose(plan: Plan, panel: int, word: np.dtype) -> tuple[dict[str, np.ndarray], int]:
+    """The tables, and the quads of a plane: slots, their adjoints, and partial sums.
+
+    The panel of the cotangent is indexed as if it followed the first plane.
+    """
+    adjoints, first_partial = plan.n_slots, 2 * plan.n_slots
+    in_panel = 1 << (4 * word.itemsize - 1)  # marks such a source until a plane's size is known
     phases: list[tuple[int, int]] = []
-    targets, entries = [np.empty(0, np.uint32)], [np.empty(0, word_dtype(is_wide))]
+    targets, entries = [np.empty(0, np.uint32)], [np.empty(0, word)]
     size, n_segments = first_partial, 0
     # Partial sums wait here, as (target, source, other), and join whichever phase comes next.
     pending = np.empty((3, 0), np.int64)
 
     def add_phase(sums: np.ndarray) -> None:
         nonlocal size, n_segments, pending
-        own_targets, own_entries, count, pending = _phase(sums, pending, first_partial, is_wide)
+        own_targets, own_entries, count, pending = _phase(sums, pending, first_partial, word)
         phases.append((n_segments, count))
         targets.append(own_targets)
         entries.append(own_entries)
         n_segments, size = n_segments + len(own_targets), pending[1].max(initial=size - 1) + 1
 
-    def owed(left: np.ndarray, right: np.ndarray, source: int) -> np.ndarray:
+    def shares(left: np.ndarray, right: np.ndarray, source: int) -> np.ndarray:
         slot, other = np.concatenate([left, right]), np.concatenate([right, left])
         sources = source + np.tile(np.arange(len(left)), 2)
         return np.stack([adjoints + slot, sources, other])[:, slot != ONE]
@@ -98,19 +80,22 @@ def make_transpose(plan: Plan, panel: int, is_wide: bool) -> tuple[Transpose, in
     left, right = unroll(plan.outputs)
     for first in range(0, plan.n_terms, panel):
         span = slice(first, first + panel)
-        add_phase(owed(left[span], right[span], 2 * plan.n_slots))
+        add_phase(shares(left[span], right[span], in_panel))
     for runs, first in zip(plan.stages[::-1], _stage_bounds(plan)[-2::-1], strict=True):
         while (pending[0] >= adjoints + first).any():
             add_phase(pending[:, :0])
-        add_phase(owed(*unroll(runs), adjoints + first))
+        left, right = unroll(runs)
+        add_phase(shares(left, right, adjoints + first))
     while pending.size:
         add_phase(pending[:, :0])
-    tables = np.array(phases, np.uint32).ravel(), np.concatenate(targets), np.concatenate(entries)
-    return Transpose(*tables), int(size)
+    packed = np.concatenate(entries)
+    packed[packed & in_panel != 0] -= in_panel - int(size)
+    tables = {"phases": np.array(phases, np.uint32), "targets": np.concatenate(targets)}
+    return tables | {"entries": packed}, int(size)
 
 
 def _phase(
-    sums: np.ndarray, pending: np.ndarray, first_partial: int, is_wide: bool
+    sums: np.ndarray, pending: np.ndarray, first_partial: int, word: np.dtype
 ) -> tuple[np.ndarray, np.ndarray, int, np.ndarray]:
     """Cuts the columns (target, source, other) of `sums` and `pending` into segments.
 
@@ -135,7 +120,7 @@ def _phase(
     # Longest first, so that the threads of a warp finish together.
     order = np.argsort(-np.bincount(segment), kind="stable")
     warp, lane = np.divmod(np.argsort(order)[segment], WARP)
-    entries = np.zeros((-(-len(order) // WARP), SEGMENT, WARP), word_dtype(is_wide))
-    entries[warp, position, lane] = _pack(source, other, is_wide)
+    entries = np.zeros((-(-len(order) // WARP), SEGMENT, WARP), word)
+    entries[warp, position, lane] = _pack(source, other, word)
     padded = np.pad(targets[order], (0, -len(order) % WARP)).astype(np.uint32)
     return padded, entries.ravel(), len(order), waiting

@@ -1,98 +1,64 @@
-"""The CUDA kernels.
+"""The CUDA sweeps that go from x to the terms. Each makes the device function for one tile."""
 
-Each is given as a function that does one tile, and takes (tables, sizes, scaling, workspace,
-operands, first row). `over_tiles` makes a kernel of it.
-"""
+from collections.abc import Callable
+from functools import cache
+from typing import NamedTuple, TypeAlias
 
-from typing import Any
-
-from polycore.kernels.cuda.program import SEGMENT, WARP
-from polycore.kernels.cuda.quads import add, get, put, same, scale
-from polycore.kernels.cuda.tiles import (
-    Build,
-    Matrix,
-    Sizes,
-    column_of,
-    first_row,
-    has_row,
-    product,
-    split,
-    tangent,
-    tile_functions,
-    u32,
-)
+from polycore.kernels.cuda.arguments import Build, Matrix, Operands, Pointer, Sizes, Tables
+from polycore.kernels.cuda.quads import Quad, add, get, put, same, scale, shift
+from polycore.kernels.cuda.scaling import Scaling, statistics_reader
+from polycore.kernels.cuda.slots import leibniz, product, slot_functions
+from polycore.kernels.cuda.tiles import has_row, number_type, split, tile_functions, u32
 from polycore.kernels.cuda.toolkit import cuda, device_function
 
 MOST_OUTPUTS = 8  # of a fused evaluation
-LOADS_IN_FLIGHT = 5  # quads of the gradient that a thread asks for before it stores any
+
+# It takes (tables, sizes, scaling, workspace, operands, the tile's first row).
+DoTile: TypeAlias = Callable[[Tables, Sizes, Scaling, Pointer, Operands, int], None]
 
 
-@device_function
-def _pin(matrix: Matrix, width: int) -> Matrix:
-    return Matrix(
-        matrix.data, width if width else matrix.row_step, 1 if width else matrix.column_step
-    )
+class _Column(NamedTuple):
+    number: int
+    slots: tuple[int, int]  # whose product it is
+    statistics: tuple[float, float, float]
 
 
-def over_tiles(do_tile: Any, fixed: tuple[int, ...] | None) -> Any:
-    """The kernel whose blocks stride over the tiles.
+@cache
+def _term_functions(build: Build) -> tuple[Callable[..., _Column], Callable[..., Quad]]:
+    unpack, statistics_of = tile_functions(build).unpack, statistics_reader(build.dtype)
+    last_plane = 2**build.directions - 1
 
-    For a large job, `fixed` has all sizes but the rows, and then the widths of four matrices, or 0
-    for one that is not contiguous. As constants they remove most of the index arithmetic.
-    """
-    if fixed is None:
+    @device_function
+    def look_up(tables: Tables, sizes: Sizes, scaling: Scaling, number: int) -> _Column:
+        slots = unpack(tables.outputs[number])
+        return _Column(number, slots, statistics_of(scaling, sizes, number))
 
-        def kernel(tables: Any, sizes: Sizes, scaling: Any, workspace: Any, operands: Any) -> None:
-            tile = u32(cuda.blockIdx.x)
-            while first_row(sizes, tile) < sizes.rows:
-                do_tile(tables, sizes, scaling, workspace, operands, first_row(sizes, tile))
-                tile = u32(tile + cuda.gridDim.x)
+    @device_function
+    def term(memory: Pointer, sizes: Sizes, base: int, column: _Column, one: float) -> Quad:
+        (left, right), (mean, factor, gain) = column.slots, column.statistics
+        if last_plane:
+            centered = leibniz(memory, sizes, base, left, right, last_plane)
+        else:
+            # `one` is 1 read from memory. It rounds the product before the mean is subtracted, as
+            # it was when the mean was measured; fused, a constant term would not come out as 0.
+            centered = shift(scale(product(memory, base, left, right), one), mean)
+        return scale(scale(centered, factor), gain)
 
-        return kernel
-
-    constants, widths = fixed[2:-4], fixed[-4:]
-
-    def specialized(tables: Any, given: Sizes, scaling: Any, workspace: Any, operands: Any) -> None:
-        pinned = (
-            _pin(operands[0], widths[0]),
-            _pin(operands[1], widths[1]),
-            _pin(operands[2], widths[2]),
-            _pin(operands[3], widths[3]),
-            operands[4],
-        )
-        whole, ragged = Sizes(given.rows, 1, *constants), Sizes(given.rows, 0, *constants)
-        tile = u32(cuda.blockIdx.x)
-        while first_row(whole, tile) < whole.rows:
-            first = first_row(whole, tile)
-            if first + 4 * whole.stride <= whole.rows:
-                do_tile(tables, whole, scaling, workspace, pinned, first)
-            else:
-                do_tile(tables, ragged, scaling, workspace, pinned, first)
-            tile = u32(tile + cuda.gridDim.x)
-
-    return specialized
+    return look_up, term
 
 
-def tabulate(build: Build) -> Any:
-    """The kernel that converts the scaling once, to save a large job doing it for every tile."""
-    statistics_of = tile_functions(build).statistics_of
-
-    def kernel(tables: Any, sizes: Sizes, scaling: Any, workspace: Any, operands: Any) -> None:
-        column, table = cuda.blockIdx.x * sizes.threads + cuda.threadIdx.x, scaling[2]
-        if column < sizes.terms:
-            table[column], table[sizes.terms + column] = statistics_of(scaling, sizes, column)
-
-    return kernel
-
-
-def _by_column(build: Build, prepare: Any, visit: Any) -> Any:
+def _by_column(build: Build, prepare: Callable[..., None], visit: Callable[..., None]) -> DoTile:
     """Threads each keep to a column, so that its table entries load once."""
-    tile = tile_functions(build)
-    memory_of, unpack, statistics_of = tile.memory_of, tile.unpack, tile.statistics_of
+    memory_of, look_up = tile_functions(build).memory_of, _term_functions(build)[0]
 
     @device_function
     def do_tile(
-        tables: Any, sizes: Sizes, scaling: Any, workspace: Any, operands: Any, first: int
+        tables: Tables,
+        sizes: Sizes,
+        scaling: Scaling,
+        workspace: Pointer,
+        operands: Operands,
+        first: int,
     ) -> None:
         memory, origin = memory_of(workspace, sizes)
         prepare(memory, origin, tables, sizes, first, operands)
@@ -102,80 +68,59 @@ def _by_column(build: Build, prepare: Any, visit: Any) -> Any:
         end = u32(min((cuda.blockIdx.y + 1) * sizes.span, sizes.period * sizes.terms + lead))
         while item < end:
             if item >= lead:
-                group, column = split(item - lead, sizes.terms)
-                pair = unpack(tables.outputs[column])
-                statistics = statistics_of(scaling, sizes, column)
-                visit(memory, sizes, (origin, first, group, column, pair, statistics), operands)
+                group, number = split(item - lead, sizes.terms)
+                column = look_up(tables, sizes, scaling, number)
+                visit(memory, origin, sizes, first, group, column, operands.out)
             item = u32(item + sizes.threads)
 
     return do_tile
 
 
-def _slots_of_x(build: Build) -> Any:
-    fill_slots = tile_functions(build).fill_slots
+def expand(build: Build) -> DoTile:
+    term, write = _term_functions(build)[1], tile_functions(build).write
 
     @device_function
-    def prepare(
-        memory: Any, origin: int, tables: Any, sizes: Sizes, first: int, operands: Any
+    def visit(
+        memory: Pointer,
+        origin: int,
+        sizes: Sizes,
+        first: int,
+        group: int,
+        column: _Column,
+        out: Matrix,
     ) -> None:
-        fill_slots(memory, origin, tables, sizes, first, operands[0], None)
-
-    return prepare
-
-
-def forward(build: Build) -> Any:
-    """Operands: x, out."""
-    term, write = tile_functions(build).term, tile_functions(build).write
-
-    @device_function
-    def visit(memory: Any, sizes: Sizes, place: Any, operands: Any) -> None:
-        origin, first, group, column, pair, statistics = place
         one = memory[4 * origin]
         while group < u32(sizes.groups):
-            value = term(memory, origin + group * sizes.pitch, pair, statistics, one)
-            write(operands[1], sizes, first, group, column, value)
+            value = term(memory, sizes, origin + group * sizes.pitch, column, one)
+            write(out, sizes, first, group, column.number, value)
             group = u32(group + sizes.period)
 
-    return _by_column(build, _slots_of_x(build), visit)
+    return _by_column(build, slot_functions(build).fill_slots, visit)
 
 
-def jvp(build: Build) -> Any:
-    """Operands: x, v, out."""
-    fill_slots, write = tile_functions(build).fill_slots, tile_functions(build).write
-
-    @device_function
-    def prepare(
-        memory: Any, origin: int, tables: Any, sizes: Sizes, first: int, operands: Any
-    ) -> None:
-        fill_slots(memory, origin, tables, sizes, first, operands[0], operands[1])
-
-    @device_function
-    def visit(memory: Any, sizes: Sizes, place: Any, operands: Any) -> None:
-        origin, first, group, column, pair, statistics = place
-        while group < u32(sizes.groups):
-            value = tangent(memory, sizes, origin + group * sizes.pitch, pair[0], pair[1])
-            write(operands[2], sizes, first, group, column, scale(value, statistics[1]))
-            group = u32(group + sizes.period)
-
-    return _by_column(build, prepare, visit)
-
-
-def moments(build: Build) -> Any:
-    """Welford's update. Operands: x, and zeroed state (blocks * period, 4, P).
+def moments(build: Build) -> DoTile:
+    """Welford's update of `out`, which starts as zeros (blocks * period, 4, P).
 
     The four are the count, the mean, the sum of squared deviations and the largest deviation.
     """
-    term = tile_functions(build).term
+    term = _term_functions(build)[1]
 
     @device_function
-    def visit(memory: Any, sizes: Sizes, place: Any, operands: Any) -> None:
-        origin, first, group, column, pair, statistics = place
-        state, step, one = operands[4], sizes.terms, memory[4 * origin]
-        at = 4 * step * (cuda.blockIdx.x * sizes.period + group) + column
+    def visit(
+        memory: Pointer,
+        origin: int,
+        sizes: Sizes,
+        first: int,
+        group: int,
+        column: _Column,
+        out: Matrix,
+    ) -> None:
+        state, step, one = out.data, sizes.terms, memory[4 * origin]
+        at = 4 * step * (cuda.blockIdx.x * sizes.period + group) + column.number
         count, mean = state[at], state[at + step]
         squares, size = state[at + 2 * step], state[at + 3 * step]
         while group < u32(sizes.groups):
-            value = term(memory, origin + group * sizes.pitch, pair, statistics, one)
+            value = term(memory, sizes, origin + group * sizes.pitch, column, one)
             for k in range(4):
                 if has_row(sizes, first, group, k):
                     count, deviation = count + 1, value[k] - mean
@@ -186,39 +131,45 @@ def moments(build: Build) -> Any:
         state[at], state[at + step] = count, mean
         state[at + 2 * step], state[at + 3 * step] = squares, size
 
-    return _by_column(build, _slots_of_x(build), visit)
+    return _by_column(build, slot_functions(build).fill_slots, visit)
 
 
-def weight_gradient(build: Build) -> Any:
-    """g.T @ terms. Operands: x, g, and zeroed partial sums (blocks * period, outputs, P)."""
-    tile = tile_functions(build)
-    real, read, fill_slots, term = tile.real, tile.read, tile.fill_slots, tile.term
-    hold_outputs = _output_holder(read)
+def weight_gradient(build: Build) -> DoTile:
+    """Adds shares of cotangent.T @ terms to `out`, at first zeros (blocks * period, k, P)."""
+    real, term, planes = number_type(build.dtype), _term_functions(build)[1], 2**build.directions
+    fill_slots, hold_outputs = slot_functions(build).fill_slots, tile_functions(build).hold_outputs
 
     @device_function
     def prepare(
-        memory: Any, origin: int, tables: Any, sizes: Sizes, first: int, operands: Any
+        memory: Pointer, origin: int, tables: Tables, sizes: Sizes, first: int, operands: Operands
     ) -> None:
-        fill_slots(memory, origin, tables, sizes, first, operands[0], None)
-        hold_outputs(memory, origin + sizes.slots, sizes, first, operands[1])
+        fill_slots(memory, origin, tables, sizes, first, operands)
+        hold_outputs(memory, origin + planes * sizes.plane, sizes, first, operands.cotangent)
 
     @device_function
-    def visit(memory: Any, sizes: Sizes, place: Any, operands: Any) -> None:
-        origin, first, group, column, pair, statistics = place
-        sums, one = operands[4], memory[4 * origin]
-        at = sizes.outputs * sizes.terms * (cuda.blockIdx.x * sizes.period + group) + column
+    def visit(
+        memory: Pointer,
+        origin: int,
+        sizes: Sizes,
+        first: int,
+        group: int,
+        column: _Column,
+        out: Matrix,
+    ) -> None:
+        sums, one = out.data, memory[4 * origin]
+        at = sizes.outputs * sizes.terms * (cuda.blockIdx.x * sizes.period + group) + column.number
         totals = cuda.local.array(MOST_OUTPUTS, real)
         for output in range(MOST_OUTPUTS):
             totals[output] = 0
         while group < u32(sizes.groups):
             base = u32(origin + group * sizes.pitch)
-            value = term(memory, base, pair, statistics, one)
+            value = term(memory, sizes, base, column, one)
             for output in range(MOST_OUTPUTS):
                 if output < sizes.outputs:
-                    owed = get(memory, base + sizes.slots + output)
+                    cotangent = get(memory, base + planes * sizes.plane + output)
                     for k in range(4):
                         if has_row(sizes, first, group, k):
-                            totals[output] += value[k] * owed[k]
+                            totals[output] += value[k] * cotangent[k]
             group = u32(group + sizes.period)
         for output in range(MOST_OUTPUTS):
             if output < sizes.outputs:
@@ -227,47 +178,42 @@ def weight_gradient(build: Build) -> Any:
     return _by_column(build, prepare, visit)
 
 
-def _output_holder(read: Any) -> Any:
-    @device_function
-    def hold(memory: Any, at: int, sizes: Sizes, first: int, g: Any) -> None:
-        """Copies the tile's rows of the few columns of g to each group's memory."""
-        for item in range(cuda.threadIdx.x, sizes.groups * sizes.outputs, sizes.threads):
-            group, output = split(item, sizes.outputs)
-            put(memory, at + group * sizes.pitch + output, read(g, sizes, first, group, output))
-        cuda.syncthreads()
-
-    return hold
-
-
-def evaluate(build: Build, outputs: int) -> Any:
-    """terms @ weights.T, `outputs` at a time. Operands: x, weights, out.
+def evaluate(build: Build, at_once: int) -> DoTile:
+    """terms @ weights.T, for so many outputs at once.
 
     `period` threads share the columns of a group, and then add up their sums in a tree.
     """
-    tile = tile_functions(build)
-    real, memory_of, fill_slots = tile.real, tile.memory_of, tile.fill_slots
-    unpack, statistics_of, term = tile.unpack, tile.statistics_of, tile.term
-    write, n_totals = tile.write, 4 * outputs
+    real, tile, (look_up, term) = (
+        number_type(build.dtype),
+        tile_functions(build),
+        _term_functions(build),
+    )
+    memory_of, write, fill_slots = tile.memory_of, tile.write, slot_functions(build).fill_slots
+    n_totals, planes = 4 * at_once, 2**build.directions
 
     @device_function
     def do_tile(
-        tables: Any, sizes: Sizes, scaling: Any, workspace: Any, operands: Any, first: int
+        tables: Tables,
+        sizes: Sizes,
+        scaling: Scaling,
+        workspace: Pointer,
+        operands: Operands,
+        first: int,
     ) -> None:
-        x, weights, out = operands[0], operands[1], operands[2]
+        weights = operands.weights
         memory, origin = memory_of(workspace, sizes)
         part, group = split(cuda.threadIdx.x, sizes.groups)
         base, is_used = u32(origin + group * sizes.pitch), part < sizes.period
-        partials = u32(base + sizes.slots + part * outputs)
+        partials = u32(base + planes * sizes.plane + part * at_once)
         totals = cuda.local.array(n_totals, real)
-        fill_slots(memory, origin, tables, sizes, first, x, None)
-        for lowest in range(0, sizes.outputs, outputs):
-            for output in range(outputs):
+        fill_slots(memory, origin, tables, sizes, first, operands)
+        for lowest in range(0, sizes.outputs, at_once):
+            for output in range(at_once):
                 put(totals, output, same(real(0)))
             column, one = part, memory[4 * origin]
             while is_used and column < u32(sizes.terms):
-                pair = unpack(tables.outputs[column])
-                value = term(memory, base, pair, statistics_of(scaling, sizes, column), one)
-                for output in range(outputs):
+                value = term(memory, sizes, base, look_up(tables, sizes, scaling, column), one)
+                for output in range(at_once):
                     row = min(lowest + output, sizes.outputs - 1)
                     weight = real(
                         weights.data[row * weights.row_step + column * weights.column_step]
@@ -278,121 +224,17 @@ def evaluate(build: Build, outputs: int) -> Any:
             while left > 1:
                 kept = (left + 1) // 2
                 if kept <= part < left:
-                    for output in range(outputs):
+                    for output in range(at_once):
                         put(memory, partials + output, get(totals, output))
                 cuda.syncthreads()
                 if part + kept < left:
-                    for output in range(outputs):
-                        other = get(memory, partials + kept * outputs + output)
+                    for output in range(at_once):
+                        other = get(memory, partials + kept * at_once + output)
                         put(totals, output, add(get(totals, output), other))
                 left = kept
-            for output in range(outputs):
+            for output in range(at_once):
                 if part == 0 and lowest + output < sizes.outputs:
-                    write(out, sizes, first, group, lowest + output, get(totals, output))
+                    write(operands.out, sizes, first, group, lowest + output, get(totals, output))
             cuda.syncthreads()
-
-    return do_tile
-
-
-def vjp(build: Build, is_evaluation: bool) -> Any:
-    """The phases of `polycore.kernels.cuda.program`. Operands: x, g, weights, out, transpose.
-
-    If `is_evaluation`, the gradient of the terms is g @ weights; otherwise it is g.
-    """
-    tile = tile_functions(build)
-    real, memory_of, read = tile.real, tile.memory_of, tile.read
-    fill_factors, fill_helpers = tile.fill_factors, tile.fill_helpers
-    unpack, statistics_of, input_gradient = tile.unpack, tile.statistics_of, tile.input_gradient
-    write, hold_outputs = tile.write, _output_holder(read)
-    word, n_loaded = tile.word, 5 * LOADS_IN_FLIGHT
-
-    @device_function
-    def gradient(
-        memory: Any, origin: int, sizes: Sizes, first: int, group: int, column: int, operands: Any
-    ) -> Any:
-        g, weights = operands[1], operands[2]
-        if not is_evaluation:
-            return read(g, sizes, first, group, column)
-        total, held = same(real(0)), origin + (group + 1) * sizes.pitch - sizes.outputs
-        for output in range(sizes.outputs):
-            weight = real(weights.data[output * weights.row_step + column * weights.column_step])
-            total = add(total, scale(get(memory, held + output), weight))
-        return total
-
-    @device_function
-    def load_panel(
-        memory: Any, origin: int, sizes: Sizes, scaling: Any, first: int, start: int, operands: Any
-    ) -> None:
-        loaded = cuda.local.array(n_loaded, real)
-        item, items = u32(cuda.threadIdx.x), u32(sizes.groups * sizes.panel)
-        while item < items:
-            for load in range(LOADS_IN_FLIGHT):
-                group, offset = split(item + load * sizes.threads, sizes.panel)
-                column, owed, factor = u32(start + offset), same(real(0)), real(0)
-                if group < sizes.groups and column < sizes.terms:
-                    owed = gradient(memory, origin, sizes, first, group, column, operands)
-                    factor = statistics_of(scaling, sizes, column)[1]
-                put(loaded, load, owed)
-                loaded[4 * LOADS_IN_FLIGHT + load] = factor
-            for load in range(LOADS_IN_FLIGHT):
-                group, offset = split(item + load * sizes.threads, sizes.panel)
-                if group < sizes.groups:
-                    owed = scale(get(loaded, load), loaded[4 * LOADS_IN_FLIGHT + load])
-                    put(memory, origin + group * sizes.pitch + 2 * sizes.slots + offset, owed)
-            item = u32(item + LOADS_IN_FLIGHT * sizes.threads)
-
-    @device_function
-    def sum_segments(
-        memory: Any, origin: int, sizes: Sizes, transpose: Any, start: int, count: int
-    ) -> None:
-        segment, group = split(cuda.threadIdx.x, sizes.groups)
-        base, teams = u32(origin + group * sizes.pitch), split(sizes.threads, sizes.groups)[0]
-        entries = cuda.local.array(SEGMENT, word)
-        if segment >= teams:
-            segment = count
-        while segment < count:
-            warp, lane = split(start + segment, WARP)
-            for position in range(SEGMENT):
-                entries[position] = transpose.entries[(warp * SEGMENT + position) * WARP + lane]
-            target, total = transpose.targets[start + segment], same(real(0))
-            if target < u32(2 * sizes.slots):  # an adjoint; a partial sum starts afresh
-                total = get(memory, base + target)
-            for position in range(SEGMENT):
-                if entries[position] == 0:
-                    break
-                source, other = unpack(entries[position])
-                total = add(total, product(memory, base, source, other))
-            put(memory, base + target, total)
-            segment = u32(segment + teams)
-        cuda.syncthreads()
-
-    @device_function
-    def do_tile(
-        tables: Any, sizes: Sizes, scaling: Any, workspace: Any, operands: Any, first: int
-    ) -> None:
-        x, g, _, out, transpose = operands
-        memory, origin = memory_of(workspace, sizes)
-        fill_factors(memory, origin, tables, sizes, first, x, None)
-        item = u32(cuda.threadIdx.x)
-        while item < u32(sizes.groups * sizes.slots):
-            group, slot = split(item, sizes.slots)
-            put(memory, origin + group * sizes.pitch + sizes.slots + slot, same(real(0)))
-            item = u32(item + sizes.threads)
-        if is_evaluation:
-            hold_outputs(memory, origin + sizes.pitch - sizes.outputs, sizes, first, g)
-        load_panel(memory, origin, sizes, scaling, first, 0, operands)
-        fill_helpers(memory, origin, tables, sizes, None)
-        for phase in range(sizes.phases):
-            start, count = transpose.phases[2 * phase], transpose.phases[2 * phase + 1]
-            if 0 < phase * sizes.panel < sizes.terms:
-                load_panel(memory, origin, sizes, scaling, first, phase * sizes.panel, operands)
-                cuda.syncthreads()
-            sum_segments(memory, origin, sizes, transpose, start, count)
-        item = u32(cuda.threadIdx.x)
-        while item < u32(sizes.groups * sizes.inputs):
-            group, index = split(item, sizes.inputs)
-            value = input_gradient(memory, tables, sizes, u32(origin + group * sizes.pitch), index)
-            write(out, sizes, first, group, column_of(tables, sizes, index), value)
-            item = u32(item + sizes.threads)
 
     return do_tile

@@ -1,8 +1,8 @@
 """The one file that imports Numba's CUDA target: types, and compiling a kernel to a cubin."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import TypeAlias
 
 import numpy as np
 from numba import types
@@ -28,12 +28,13 @@ with requires("cu13", "cu12"), _with_row_stack():
     import numba_cuda  # noqa: F401  # without it, `numba.cuda` is Numba's deprecated copy
     from numba import cuda
 
+# Of a type: a dtype's name for a pointer to it, any int for int64, or a tuple of descriptions.
+Description: TypeAlias = "str | int | tuple[Description, ...]"
 device_function = cuda.jit(device=True, forceinline=True)
 
 
-def _numba_type(description: Any) -> Any:
-    """A dtype's name for a pointer to it, `int` for an integer, or a tuple of descriptions."""
-    if description is int:
+def _numba_type(description: Description) -> types.Type:
+    if isinstance(description, int):
         return types.int64
     if isinstance(description, str):
         return types.CPointer(getattr(types, description))
@@ -41,8 +42,10 @@ def _numba_type(description: Any) -> Any:
     return types.BaseTuple.from_types(members, type(description))
 
 
-def compile_ptx(kernel: Any, parameters: tuple[Any, ...], capability: tuple[int, int]) -> str:
-    signature = tuple(map(_numba_type, parameters))
+def compile_ptx(
+    kernel: Callable[..., None], parameters: Description, capability: tuple[int, int]
+) -> str:
+    signature = tuple(_numba_type(parameters))
     with _with_row_stack():
         return cuda.compile_ptx(kernel, signature, cc=capability)[0]
 
