@@ -24,6 +24,9 @@ class Operand(IntEnum):
     COTANGENT = 2
 
 
+_X, _WEIGHTS, _COTANGENT = Operand  # a member is slow to look up
+
+
 class Call(NamedTuple):
     """The gradient by one operand; by the cotangent, that is the terms or their weighted sums.
 
@@ -40,28 +43,31 @@ class Call(NamedTuple):
     @classmethod
     def of(cls, by: Operand, orders: Sequence[int], operands: Sequence[Array]) -> "Call":
         """The call whose `by`, `orders` and `operands` these are."""
+        if not orders:
+            return cls(by, operands[0], operands[1], operands[2])
         x, weights, cotangent, *vectors = operands
         return cls(by, x, weights, cotangent, tuple(map(Direction, vectors, orders)))
 
     @property
     def orders(self) -> tuple[int, ...]:
-        return tuple([direction.order for direction in self.directions])
+        return tuple([each.order for each in self.directions]) if self.directions else ()
 
     @property
     def operands(self) -> list[Array | None]:
-        return [self.x, self.weights, self.cotangent, *[each.vectors for each in self.directions]]
+        _, *operands, directions = self
+        return operands + [each.vectors for each in directions] if directions else operands
 
     def result_shape(self, n_terms: int) -> tuple[int, ...]:
-        if self.by == Operand.X:
+        if self.by == _X:
             return tuple(self.x.shape)
-        if self.by == Operand.WEIGHTS:
+        if self.by == _WEIGHTS:
             assert self.cotangent is not None
             return self.cotangent.shape[-1], n_terms
         return *self.x.shape[:-1], n_terms if self.weights is None else self.weights.shape[0]
 
     def pushed_forward(self, position: int, tangent: Array) -> "Call":
         """The call for the result's derivative along a tangent of `operands[position]`."""
-        if position == Operand.X:
+        if position == _X:
             return self._replace(directions=(*self.directions, Direction(tangent)))
         operands = self.operands
         operands[position] = tangent
@@ -72,27 +78,33 @@ class Call(NamedTuple):
 
         The vectors of a direction above order 1 must be constants.
         """
-        _, x, weights, cotangent, directions = self.pushed_forward(self.by, upstream)
-        if position == Operand.X:
-            return Call(Operand.X, x, weights, cotangent, directions)
-        if position == Operand.WEIGHTS:
-            return Call(Operand.WEIGHTS, x, None, cotangent, directions)
-        if position == Operand.COTANGENT:
-            return Call(Operand.COTANGENT, x, weights, None, directions)
+        by, x, weights, cotangent, directions = self
+        if by == _COTANGENT:
+            cotangent = upstream
+        elif by == _WEIGHTS:
+            weights = upstream
+        else:
+            directions = (*directions, Direction(upstream))
+        if position == _X:
+            return Call(_X, x, weights, cotangent, directions)
+        if position == _WEIGHTS:
+            return Call(_WEIGHTS, x, None, cotangent, directions)
+        if position == _COTANGENT:
+            return Call(_COTANGENT, x, weights, None, directions)
         at = position - len(Operand)
         assert directions[at].order == 1
-        return Call(Operand.X, x, weights, cotangent, directions[:at] + directions[at + 1 :])
+        return Call(_X, x, weights, cotangent, directions[:at] + directions[at + 1 :])
 
 
 def run(space: Space, plan: Plan, statistics: Statistics | None, call: Call) -> Array:
     """The result of a call, from the kernels."""
     by, x, weights, cotangent, directions = call
     terms = Terms(plan, x, statistics, directions)
-    if by == Operand.COTANGENT:
+    if by == _COTANGENT:
         if weights is None:
             return operations.expand(space, terms)
         return operations.evaluate(space, terms, weights)
-    if by == Operand.WEIGHTS:
+    if by == _WEIGHTS:
         return operations.evaluate_gradients(space, terms, None, cotangent, for_x=False)[1]
     if weights is None:
         return operations.pull_back(space, terms, cotangent)

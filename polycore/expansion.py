@@ -9,7 +9,9 @@ from polycore import measuring, operations, partials
 from polycore.arrays import tables
 from polycore.arrays.checks import check_out, check_points, check_shape
 from polycore.arrays.libraries import Library, library_of
+from polycore.arrays.numpy_input import floats
 from polycore.arrays.refusals import Origin
+from polycore.arrays.spaces import HOST
 from polycore.kernels.interface import Array, Direction, Statistics, Terms
 from polycore.statistics.moments import Moments
 from polycore.terms.plan import Plan
@@ -47,6 +49,8 @@ class Expansion:
         >>> polycore.Basis(2, 2).expand([2.0, 3.0])
         array([2., 3., 4., 6., 9.])
         """
+        if out is None and type(x) is np.ndarray:  # as below, with fewer calls for a single row
+            return operations.expand(HOST, Terms(self.plan, floats("x", x), self.statistics))
         library, terms = self._accept(x)
         if out is None:
             return operations.expand(library.space, terms)
@@ -113,7 +117,7 @@ class Expansion:
         [[1.0], [4.0], [12.0]]
         """
         library, terms = self._accept(x)
-        return partials.all_of_order(library.space, terms, 1).swapaxes(-1, -2)
+        return partials.all_of_order(library.space, terms, 1)
 
     def hessian(self, x: ArrayLike) -> Array:
         """Every term's second derivatives: (..., d) -> (..., P, d, d).
@@ -122,7 +126,7 @@ class Expansion:
         [[[6.0, 4.0], [4.0, 0.0]]]
         """
         library, terms = self._accept(x)
-        return partials.all_of_order(library.space, terms, 2).swapaxes(-1, -3)
+        return partials.all_of_order(library.space, terms, 2)
 
     def laplacian(self, x: ArrayLike) -> Array:
         """The trace of every term's Hessian, at the cost of one `jvp`: (..., d) -> (..., P).

@@ -7,7 +7,7 @@ import math
 from collections.abc import Iterator
 
 from polycore.arrays.checks import check_points, check_shape
-from polycore.arrays.spaces import Space
+from polycore.arrays.spaces import HOST, Space
 from polycore.kernels.interface import MOST_DIRECTIONS, Array, Direction, GroupMoments, Terms
 
 _FEWEST_BLOCK_ROWS = 16
@@ -23,15 +23,12 @@ def rows(array: Array) -> Array:
 def _checked(space: Space, terms: Terms) -> Terms:
     """The same terms with their arrays as matrices, if the kernels can take them."""
     plan, x, statistics, directions = terms
-    check_points(x.shape, plan.n_features)
+    if not (x.ndim and x.shape[-1] == plan.n_features):
+        check_points(x.shape, plan.n_features)
     space.check_memory("x", x)
     if statistics is not None:
-        for name, vector in (("means", statistics.means), ("stds", statistics.stds)):
-            check_shape(name, vector.shape, (plan.n_terms,))
-            if statistics.memo is None:
-                space.check_memory(name, vector)
-                if not space.is_float64_vector(vector):
-                    raise TypeError(f"{name} has dtype {vector.dtype}, expected contiguous float64")
+        _check_statistic(space, "means", statistics.means, plan.n_terms, statistics.memo is None)
+        _check_statistic(space, "stds", statistics.stds, plan.n_terms, statistics.memo is None)
     if not directions:
         return terms if x.ndim == 2 else Terms(plan, rows(x), statistics)
     if len(directions) > MOST_DIRECTIONS:
@@ -43,13 +40,24 @@ def _checked(space: Space, terms: Terms) -> Terms:
     return Terms(plan, rows(x), statistics, tuple(matrices))
 
 
+def _check_statistic(space: Space, name: str, vector: Array, size: int, is_beside_x: bool) -> None:
+    if vector.shape != (size,):
+        check_shape(name, vector.shape, (size,))
+    holder = space if is_beside_x else HOST
+    if not holder.is_float64_vector(vector):
+        raise TypeError(f"{name} has dtype {vector.dtype}, expected contiguous float64")
+    if holder is not HOST:
+        holder.check_memory(name, vector)
+
+
 def _operand(space: Space, name: str, array: Array, shape: tuple[int, ...], x: Array) -> Array:
     """An array that goes with x, as a matrix."""
-    check_shape(name, array.shape, shape)
+    if array.shape != shape:
+        check_shape(name, array.shape, shape)
     if array.dtype != x.dtype:
         raise TypeError(f"{name} has dtype {array.dtype}, expected that of x, {x.dtype}")
     space.check_memory(name, array)
-    return rows(array)
+    return array if len(shape) == 2 else rows(array)
 
 
 def _checked_weights(space: Space, terms: Terms, weights: Array) -> Array:
@@ -78,7 +86,7 @@ def expand(space: Space, terms: Terms, out: Array | None = None) -> Array:
         target = _operand(space, "out", out, (*x.shape[:-1], n_terms), x)
     if terms.directions and _vanishes(terms):
         target[...] = 0
-    elif n_terms and target.shape[0]:
+    elif n_terms and len(target):
         space.kernels.expand(terms, target)
     return out
 

@@ -2,11 +2,11 @@
 
 Each rule is another call, which chooses its own wrapping. No single one is right everywhere:
 a classic `autograd.Function` fails under torch.func, and an operator drops forward-mode tangents.
-Functions and operators take the means, the stds and then `Call.operands`, as flat tensors.
+Functions and operators take `Call.operands` last, as flat tensors.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import reduce
 from typing import Any
 
@@ -30,31 +30,43 @@ Tensors = Sequence[Tensor | None]
 
 def compute(key: str, statistics: Statistics | None, call: Call) -> Tensor:
     """A call with statistics that are constants, on a device with kernels."""
+    return _route(key, call)(key, statistics, call)
+
+
+def _route(key: str, call: Call) -> Callable[[str, Statistics | None, Call], Tensor]:
     if len(call.directions) > MOST_DIRECTIONS:
-        return lower(key, statistics, call)
+        return lower
     if torch.compiler.is_compiling():
-        return _by_operator(key, statistics, call)
-    operands, held = call.operands, (None, None) if statistics is None else statistics[:2]
-    tensors = [each for each in operands if each is not None]
-    is_opaque = context.count_dispatch_modes() or any(map(_is_opaque, tensors))
+        return _by_operator
+    # Only torch's dispatcher can get at the values of what is opaque.
+    is_opaque, is_batched = bool(context.count_dispatch_modes()), False
+    is_forward, has_tangent, needs_gradient = context.in_forward_mode(), False, False
+    for each in call.operands:
+        if each is not None:
+            is_opaque |= type(each) not in context.PLAIN_TYPES
+            is_batched |= context.is_legacy_batched(each)
+            has_tangent |= is_forward and context.has_tangent(each)
+            needs_gradient |= each.requires_grad
     if context.is_transforming():
-        if is_opaque or not context.transforms() <= _RULED_TRANSFORMS:
-            return lower(key, statistics, call)
-        return _Transformable.apply(Signature(key, call.by, call.orders), *held, *operands)
-    has_tangents = any(map(context.has_tangent, tensors))
-    if is_opaque:
+        has_rules = not (is_opaque or is_batched) and context.transforms() <= _RULED_TRANSFORMS
+        return _by_transformable if has_rules else lower
+    if is_opaque or is_batched:
         # Legacy batching calls an operator once for each member of the batch.
-        is_looped = any(map(context.is_legacy_batched, tensors))
-        is_lowered = has_tangents or (is_looped and is_small(key, call.x))
-        return (lower if is_lowered else _by_operator)(key, statistics, call)
-    if has_tangents or (torch.is_grad_enabled() and any([t.requires_grad for t in tensors])):
-        return _Differentiable.apply(Signature(key, call.by, call.orders), *held, *operands)
-    return spaces.run(plan_of(key), statistics, call)[0]
+        return lower if has_tangent or (is_batched and is_small(key, call.x)) else _by_operator
+    return _by_function if has_tangent or (needs_gradient and torch.is_grad_enabled()) else _bare
 
 
-def _is_opaque(tensor: Tensor) -> bool:
-    """Whether only torch's dispatcher can get at its values."""
-    return not context.is_plain(tensor) or context.is_legacy_batched(tensor)
+def _bare(key: str, statistics: Statistics | None, call: Call) -> Tensor:
+    return spaces.run(plan_of(key), statistics, call)
+
+
+def _by_function(key: str, statistics: Statistics | None, call: Call) -> Tensor:
+    return _Differentiable.apply(key, statistics, call, *call.operands)
+
+
+def _by_transformable(key: str, statistics: Statistics | None, call: Call) -> Tensor:
+    held = (None, None) if statistics is None else statistics[:2]
+    return _Transformable.apply(Signature(key, call.by, call.orders), *held, *call.operands)
 
 
 def is_small(key: str, x: Tensor) -> bool:
@@ -71,49 +83,38 @@ def _unflatten(signature: Signature, tensors: Tensors) -> tuple[Statistics | Non
 
 
 def _run(signature: Signature, *tensors: Tensor | None) -> Tensor:
-    return spaces.run(plan_of(signature.key), *_unflatten(signature, tensors))[0]
+    return _bare(signature.key, *_unflatten(signature, tensors))
 
 
-def _save(ctx: Context, signature: Signature, tensors: Tensors) -> None:
-    """The statistics are copied, since they may be updated before the backward pass."""
-    means, stds, *operands = tensors
-    ctx.signature = signature
-    ctx.statistics = (
-        None if means is None or stds is None else Statistics(means.clone(), stds.clone())
-    )
+def _save(
+    ctx: Context, key: str, statistics: Statistics | None, call: Call, operands: Tensors
+) -> None:
+    ctx.saved = key, statistics and spaces.snapshot(statistics), call.by, call.orders
     ctx.save_for_backward(*operands)
+    if context.in_forward_mode():
+        ctx.save_for_forward(*operands)
 
 
-def _cotangents(ctx: Context, upstream: Tensor | None, wanted: list[bool]) -> list[Tensor | None]:
+def _cotangents(ctx: Context, upstream: Tensor | None, wanted: Sequence[bool]) -> Tensors:
     """One for each of the call's operands."""
     found: list[Tensor | None] = [None] * len(wanted)
     if upstream is None:
         return found
-    key, statistics = ctx.signature.key, ctx.statistics
-    call = Call.of(ctx.signature.by, ctx.signature.orders, ctx.saved_tensors)
-    pending = {at: call.pulled_back(at, upstream) for at, flag in enumerate(wanted) if flag}
-    if wanted[Operand.X] and wanted[Operand.WEIGHTS] and _is_bare(pending[Operand.X]):
-        found[:2] = spaces.run(plan_of(key), statistics, pending.pop(Operand.X), with_weights=True)
-        del pending[Operand.WEIGHTS]
-    for position, each in pending.items():
-        found[position] = compute(key, statistics, each)
+    key, statistics, by, orders = ctx.saved
+    call = Call.of(by, orders, ctx.saved_tensors)
+    for position, is_wanted in enumerate(wanted):
+        if is_wanted and found[position] is None:
+            pulled = call.pulled_back(position, upstream)
+            route = _route(key, pulled)
+            if route is _bare and position == 0 and wanted[1]:
+                found[:2] = spaces.run(plan_of(key), statistics, pulled, with_weights=True)
+            else:
+                found[position] = route(key, statistics, pulled)
     return found
 
 
-def _is_bare(call: Call) -> bool:
-    """Whether nothing will differentiate, batch or record its result."""
-    if torch.is_grad_enabled() or context.is_transforming() or context.count_dispatch_modes():
-        return False
-    return len(call.directions) <= MOST_DIRECTIONS and not any(
-        _is_opaque(each) or context.has_tangent(each) for each in call.operands if each is not None
-    )
-
-
-def _needed_now(ctx: Context) -> list[bool]:
-    """The operands whose gradients this very pass uses: a loss on du/dx skips the weights'."""
-    wanted = list(ctx.needs_input_grad[3:])
-    if sum(wanted) < 2:
-        return wanted
+def _needed_now(ctx: Context, wanted: Sequence[bool]) -> Sequence[bool]:
+    """This very pass may not use every gradient: du/dx needs none by the weights."""
     nodes = (node for node, _ in ctx.next_functions if node is not None)
     needed = [flag and context.will_execute(next(nodes)) for flag in wanted]
     return needed if any(needed) else wanted
@@ -121,27 +122,32 @@ def _needed_now(ctx: Context) -> list[bool]:
 
 class _Differentiable(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Context, signature: Signature, *tensors: Tensor | None) -> Tensor:
-        _Transformable.setup_context(ctx, (signature, *tensors), None)
-        return _run(signature, *tensors)
+    def forward(
+        ctx: Context, key: str, statistics: Statistics | None, call: Call, *operands: Tensor | None
+    ) -> Tensor:
+        _save(ctx, key, statistics, call, operands)
+        ctx.set_materialize_grads(False)
+        return spaces.run(plan_of(key), statistics, call)
 
     @staticmethod
-    @context.hidden_from_dynamo
     def backward(ctx: Context, upstream: Tensor | None) -> tuple[Tensor | None, ...]:
-        return None, None, None, *_cotangents(ctx, upstream, _needed_now(ctx))
+        if context.is_watched_by_dynamo():
+            return torch.compiler.disable(_Differentiable.backward)(ctx, upstream)
+        wanted = ctx.needs_input_grad[3:]
+        wanted = _needed_now(ctx, wanted) if sum(wanted) > 1 else wanted
+        return None, None, None, *_cotangents(ctx, upstream, wanted)
 
     @staticmethod
-    @context.hidden_from_dynamo
     def jvp(ctx: Context, *tangents: Tensor | None) -> Tensor:
-        signature, operands, given = ctx.signature, ctx.saved_tensors, tangents[3:]
+        (key, statistics, by, orders), operands, given = ctx.saved, ctx.saved_tensors, tangents[3:]
         # torch turns forward mode off in here, which would hide the tangents of outer transforms.
         with context.forward_mode():
             duals = [each if each is None else unpack_dual(each) for each in operands]
             if context.is_transforming() and not any(d and d.tangent is not None for d in duals):
                 raise RuntimeError("this torch hides nested tangents from polycore; upgrade it")
-            call = Call.of(signature.by, signature.orders, [d and d.primal for d in duals])
+            call = Call.of(by, orders, [d and d.primal for d in duals])
             shares = [
-                compute(signature.key, ctx.statistics, call.pushed_forward(at, t.to(call.x.dtype)))
+                compute(key, statistics, call.pushed_forward(at, t.to(call.x.dtype)))
                 for at, t in enumerate(given)
                 if t is not None
             ]
@@ -159,8 +165,7 @@ class _Transformable(torch.autograd.Function):
 
     @staticmethod
     def setup_context(ctx: Context, inputs: tuple[Any, ...], output: Tensor | None) -> None:
-        _save(ctx, inputs[0], inputs[1:])
-        ctx.save_for_forward(*inputs[3:])
+        _save(ctx, inputs[0].key, *_unflatten(inputs[0], inputs[1:]), inputs[3:])
         ctx.set_materialize_grads(False)
 
     @staticmethod
@@ -197,11 +202,11 @@ def _fake_operator(key: str, by: int, orders: list[int], *tensors: Tensor | None
 
 def _save_operands(ctx: Context, inputs: tuple[Any, ...], output: Tensor) -> None:
     key, by, orders, *tensors = inputs
-    _save(ctx, Signature(key, Operand(by), tuple(orders)), tensors)
+    _save(ctx, key, *_unflatten(Signature(key, Operand(by), tuple(orders)), tensors), tensors[2:])
 
 
 def _operator_backward(ctx: Context, upstream: Tensor) -> tuple[Tensor | None, ...]:
-    return *[None] * 5, *_cotangents(ctx, upstream, list(ctx.needs_input_grad[5:]))
+    return *[None] * 5, *_cotangents(ctx, upstream, ctx.needs_input_grad[5:])
 
 
 _SCHEMA = (

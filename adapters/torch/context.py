@@ -3,17 +3,17 @@
 If a later torch drops one, its stand-in leads to a slower route, or to an error.
 """
 
-import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from functools import cache, wraps
 from typing import Any, ParamSpec, TypeVar
 
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
+from torch.compiler import is_dynamo_compiling
 
 _Arguments, _Result = ParamSpec("_Arguments"), TypeVar("_Result")
+PLAIN_TYPES = Tensor, torch.nn.Parameter
 _functorch = getattr(torch._C, "_functorch", None)
 
 
@@ -27,18 +27,24 @@ is_legacy_batched = getattr(_functorch, "is_legacy_batchedtensor", _always)
 is_zero_tensor = getattr(Tensor, "_is_zerotensor", lambda tensor: False)
 _set_forward_mode = getattr(forward_ad, "_set_fwd_grad_enabled", None)
 _interpreters = getattr(_functorch, "get_interpreter_stack", None)
+_frame_callback = getattr(torch._C._dynamo.eval_frame, "get_eval_frame_callback", lambda: None)
 _will_execute = getattr(torch._C, "_will_engine_execute_node", _always)
 
 
 def is_plain(tensor: object) -> bool:
     """False for a subclass, which includes the stand-ins of torch's tracers."""
-    return type(tensor) is Tensor or type(tensor) is torch.nn.Parameter
+    return type(tensor) in PLAIN_TYPES
+
+
+def in_forward_mode() -> bool:
+    """`unpack_dual` goes by this name too, but takes ten times as long."""
+    return getattr(forward_ad, "_current_level", 0) >= 0
 
 
 def has_tangent(tensor: Tensor) -> bool:
     """In the innermost forward mode."""
     try:
-        return forward_ad.unpack_dual(tensor).tangent is not None
+        return in_forward_mode() and forward_ad.unpack_dual(tensor).tangent is not None
     except RuntimeError:  # a legacy batched tensor cannot tell
         return True
 
@@ -92,15 +98,9 @@ def constant_to_the_compiler(
     return function
 
 
-def hidden_from_dynamo(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
-    """`torch.compiler.disable`, likewise. Dynamo also meets backward passes of eager graphs."""
-    disabled = cache(lambda: torch.compiler.disable(function))
-
-    @wraps(function)
-    def call(*arguments: _Arguments.args, **keywords: _Arguments.kwargs) -> _Result:
-        return (disabled() if "torch._dynamo" in sys.modules else function)(*arguments, **keywords)
-
-    return call
+def is_watched_by_dynamo() -> bool:
+    """It traces whatever a compiled function leads to, even the backward pass of an eager graph."""
+    return is_dynamo_compiling() or _frame_callback() is not None
 
 
 @constant_to_the_compiler

@@ -7,13 +7,16 @@ import torch
 from torch import Tensor
 
 from polycore.adapters.torch import autograd, context, spaces
+from polycore.adapters.torch.context import PLAIN_TYPES
 from polycore.adapters.torch.keys import key_of, sizes_of
 from polycore.adapters.torch.lowering import is_autocast, lower
-from polycore.arrays.checks import check_points, check_shape
+from polycore.arrays.checks import check_points
 from polycore.arrays.dtypes import operand_dtype
 from polycore.basis import Basis
 from polycore.derivatives import Call, Operand
 from polycore.kernels.interface import Statistics
+
+_TERMS, _WIDE = Operand.COTANGENT, (torch.float32, torch.float64)
 
 Derive = Callable[[Call], Call]
 
@@ -66,29 +69,39 @@ def apply(job: Job, x: Tensor, derive: Derive | None = None) -> Tensor:
     """The terms of x or their weighted sums; or the call that `derive` makes of that one."""
     key, statistics, integer_dtype, weight, bias = job
     x = accept(x, key)
-    result_dtype = x.dtype if x.is_floating_point() else integer_dtype
+    result_dtype = dtype = x.dtype
     held = statistics and statistics.means if weight is None else weight
-    if held is not None and x.device != held.device and x.device.type not in ("meta", "mps"):
-        raise ValueError(
-            f"x is on {x.device}, but the layer is on {held.device}; expected one device"
-        )
-    if (result_dtype.itemsize == 2 or weight is not None) and is_autocast(x):
-        result_dtype = torch.float32 if result_dtype.itemsize == 2 else result_dtype
-    elif weight is not None and result_dtype != weight.dtype:
-        raise TypeError(f"x has dtype {result_dtype}, expected the weight's, {weight.dtype}")
-    if x.dtype != result_dtype or x.itemsize < 4:
-        x = x.to(_operand_dtype(x.dtype, result_dtype, weight is not None, x.is_mps))
-    if weight is not None:
-        if not torch.jit.is_tracing():
-            check_shape("weight", weight.shape, (weight.shape[0], sizes_of(key)[1]))
-        weight = weight if weight.dtype == x.dtype else weight.to(x.dtype)
-    call = Call(Operand.COTANGENT, x, weight)
-    call = call if derive is None else derive(call)
-    out = (autograd.compute if _suits_kernels(job, call) else lower)(key, statistics, call)
+    if not (held is None or (x.is_cpu and held.is_cpu) or x.device == held.device):
+        _check_device(x, held)
+    if weight is not None or dtype not in _WIDE:
+        x, weight, result_dtype = _in_one_dtype(x, weight, integer_dtype)
+    call = Call(_TERMS, x, weight)
+    out = _compute(key, statistics, call if derive is None else derive(call))
     if bias is not None:
         # In place saves a pass over the output, but a transform may have batched the bias alone.
         out = out + bias if context.is_transforming() else out.add_(bias)
     return out if out.dtype == result_dtype else out.to(result_dtype)
+
+
+def _check_device(x: Tensor, held: Tensor) -> None:
+    if not (x.is_meta or x.is_mps):
+        raise ValueError(
+            f"x is on {x.device}, but the layer is on {held.device}; expected one device"
+        )
+
+
+def _in_one_dtype(
+    x: Tensor, weight: Tensor | None, integer_dtype: torch.dtype
+) -> tuple[Tensor, Tensor | None, torch.dtype]:
+    """x and the weight as the kernels take them, and the result's dtype."""
+    result = x.dtype if x.is_floating_point() else integer_dtype
+    if weight is not None and result != weight.dtype and not is_autocast(x):
+        raise TypeError(f"x has dtype {result}, expected the weight's, {weight.dtype}")
+    if result.itemsize == 2 and is_autocast(x):
+        result = torch.float32
+    if x.dtype != result or result not in _WIDE:
+        x = x.to(_operand_dtype(x.dtype, result, weight is not None, x.is_mps))
+    return x, weight if weight is None or weight.dtype == x.dtype else weight.to(x.dtype), result
 
 
 @context.constant_to_the_compiler
@@ -100,28 +113,25 @@ def _operand_dtype(
     return torch.float32 if is_mps and name == "float64" else getattr(torch, name)
 
 
-def _suits_kernels(job: Job, call: Call) -> bool:
-    x, held = call.x, () if job.statistics is None else job.statistics[:2]
-    if (
-        torch.jit.is_tracing()
-        or not context.is_plain(x)
-        or not (call.weights is None or context.is_plain(call.weights))
-    ):
-        return False
+def _compute(key: str, statistics: Statistics | None, call: Call) -> Tensor:
+    x, weight, held = call.x, call.weights, () if statistics is None else statistics[:2]
+    is_plain = type(x) in PLAIN_TYPES and (weight is None or type(weight) in PLAIN_TYPES)
     for each in held:
-        if not context.is_plain(each) or each.requires_grad or not each.is_contiguous():
-            return False
-    if torch.compiler.is_compiling():
-        return (
-            not context.is_exporting()
-            and not context.is_transforming()
-            and (x.is_cpu or _has_kernels(x.device))
-        )
-    if spaces.space_of(x) is None:
-        return False
-    if context.is_transforming():
-        return not autograd.is_small(job.key, x) and all(map(_is_untransformed, held))
-    return not any(map(context.has_tangent, held))
+        is_plain &= type(each) in PLAIN_TYPES and each.is_contiguous() and not each.requires_grad
+    if not is_plain or torch.jit.is_tracing():
+        suits_kernels = False
+    elif torch.compiler.is_compiling():
+        is_lowered = context.is_exporting() or context.is_transforming()
+        suits_kernels = not is_lowered and (x.is_cpu or _has_kernels(x.device))
+    elif spaces.space_of(x) is None:
+        suits_kernels = False
+    elif context.is_transforming():
+        suits_kernels = not autograd.is_small(key, x) and all(map(_is_untransformed, held))
+    else:
+        suits_kernels = not (context.in_forward_mode() and any(map(context.has_tangent, held)))
+        if suits_kernels and statistics and not context.count_dispatch_modes():
+            statistics = spaces.recall(statistics, sizes_of(key)[1])
+    return (autograd.compute if suits_kernels else lower)(key, statistics, call)
 
 
 @context.constant_to_the_compiler

@@ -136,6 +136,8 @@ def _lower(
     if means is not None and not torch.jit.is_tracing():
         check_shape("means", means.shape, (plan.n_terms,))
         check_shape("stds", stds.shape, (plan.n_terms,))
+    if others[0] is not None and not torch.jit.is_tracing():
+        check_shape("weight", others[0].shape, (others[0].shape[0], plan.n_terms))
     if arithmetic != _UNCHANGED:
         statistics = means.to(x.device, dtype), stds.to(x.device, dtype)
         if arithmetic == _GUARDED_FLOAT32 and not is_double:

@@ -1,5 +1,9 @@
 """Running the kernels on tensors."""
 
+import ctypes
+from functools import lru_cache
+from typing import Any
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -13,7 +17,8 @@ from polycore.kernels.cpu.threads import thread_limit
 from polycore.kernels.interface import Array, Direction, Statistics, Terms
 from polycore.terms.plan import Plan
 
-_SMALL_WORK = 2**14  # inputs times terms, below which no kernel would start a thread
+_STRIDED, _BFLOAT16, _FLOAT64 = torch.strided, torch.bfloat16, torch.float64
+_FEW_TERMS = 1024
 
 
 class _CpuSpace(HostSpace):
@@ -43,9 +48,7 @@ class _Exported:
     """`Tensor.numpy()` would forbid resizing the tensor ever after; `__dlpack__` is slow."""
 
     __slots__ = ("tensor",)
-
-    def __init__(self, tensor: Tensor) -> None:
-        self.tensor = tensor
+    tensor: Tensor
 
     def __dlpack__(self, **_: object) -> object:
         return to_dlpack(self.tensor)
@@ -53,7 +56,7 @@ class _Exported:
 
 def as_array(space: Space, tensor: Tensor) -> Array:
     """An array of the space, with the values that the tensor stands for in real memory."""
-    if tensor.layout is not torch.strided:  # a sparse gradient
+    if tensor.layout is not _STRIDED:  # a sparse gradient
         tensor = tensor.to_dense()
     if tensor.is_neg():
         tensor = tensor.resolve_neg()
@@ -63,30 +66,63 @@ def as_array(space: Space, tensor: Tensor) -> Array:
         tensor = torch.zeros((), dtype=tensor.dtype, device=tensor.device).expand(tensor.shape)
     if space is not CPU:
         return tensor.detach()
-    if tensor.dtype is torch.bfloat16:  # which NumPy lacks
-        tensor = tensor.view(torch.int16)
-    return np.from_dlpack(_Exported(tensor))  # type: ignore[arg-type]
+    exported = _Exported()
+    exported.tensor = tensor.view(torch.int16) if tensor.dtype is _BFLOAT16 else tensor
+    return np.from_dlpack(exported)  # type: ignore[arg-type]
 
 
 def _as_tensor(array: Array, dtype: torch.dtype) -> Tensor:
-    if isinstance(array, Tensor):
+    if type(array) is not np.ndarray:
         return array
     tensor = torch.from_numpy(array)
-    return tensor.view(dtype) if dtype is torch.bfloat16 else tensor
+    return tensor.view(dtype) if dtype is _BFLOAT16 else tensor
 
 
-@context.hidden_from_dynamo
-def run(
-    plan: Plan, statistics: Statistics | None, call: Call, with_weights: bool = False
-) -> list[Tensor]:
-    """The call's result. A gradient by x can bring that by the weights, from the same pass."""
+def snapshot(statistics: Statistics) -> Statistics:
+    """Copies for a backward pass, since the statistics may be updated before it runs."""
+    means, stds, memo = statistics
+    return Statistics(means.clone(), stds.clone(), {}) if memo is None else statistics
+
+
+def recall(statistics: Statistics, n_terms: int) -> Statistics | None:
+    """A snapshot, found by its values if they are few and on the CPU. None if they change nothing.
+
+    Copying and converting them anew would be a third of a small call.
+    """
+    means, stds, _ = statistics
+    if n_terms > _FEW_TERMS or space_of(means) is not CPU:
+        return statistics
+    first, second, size = means.data_ptr(), stds.data_ptr(), 8 * n_terms
+    is_whole = means.dtype is stds.dtype is _FLOAT64 and means.shape == stds.shape == (n_terms,)
+    is_offset = means.storage_offset() or stds.storage_offset()
+    if is_offset or not (is_whole and stds.is_cpu and first and second):
+        return statistics
+    return _snapshot_of(ctypes.string_at(first, size), ctypes.string_at(second, size))
+
+
+@lru_cache(maxsize=64)
+def _snapshot_of(means: bytes, stds: bytes) -> Statistics | None:
+    arrays = Statistics(np.frombuffer(means), np.frombuffer(stds), {})
+    if not arrays.means.any() and (arrays.stds == 1).all():
+        return None
+    with torch.inference_mode(False):
+        tensors = (torch.from_numpy(each.copy()) for each in arrays[:2])
+        return Statistics(next(tensors), next(tensors), {CPU: arrays})
+
+
+def run(plan: Plan, statistics: Statistics | None, call: Call, with_weights: bool = False) -> Any:
+    """The call's result. A gradient by x can bring that by the weights too, as a pair."""
+    if context.is_watched_by_dynamo():
+        return torch.compiler.disable(run)(plan, statistics, call, with_weights)
     by, x, weights, cotangent, directions = call
     if (space := space_of(x)) is None:
         raise ValueError(f"x is on {x.device}, where polycore's kernels cannot run")
-    if not x.is_floating_point():  # a 16-bit integer would pass for bfloat16
-        raise TypeError(f"x has dtype {x.dtype}, expected floats")
+    if not (dtype := x.dtype).is_floating_point:  # a 16-bit integer would pass for bfloat16
+        raise TypeError(f"x has dtype {dtype}, expected floats")
     if statistics is not None:
-        statistics = Statistics(as_array(space, statistics[0]), as_array(space, statistics[1]))
+        means, stds, memo = statistics
+        held = memo and memo.get(space)
+        statistics = held or Statistics(as_array(space, means), as_array(space, stds))
     arrays = Call(
         by,
         as_array(space, x),
@@ -94,18 +130,9 @@ def run(
         None if cotangent is None else as_array(space, cotangent),
         directions and tuple([Direction(as_array(space, v), order) for v, order in directions]),
     )
-    if x.numel() * plan.n_terms < _SMALL_WORK:
-        results = _results(space, plan, statistics, arrays, with_weights)
-    else:
-        with thread_limit(torch.get_num_threads()):
-            results = _results(space, plan, statistics, arrays, with_weights)
-    return [_as_tensor(each, x.dtype) for each in results]
-
-
-def _results(
-    space: Space, plan: Plan, statistics: Statistics | None, call: Call, with_weights: bool
-) -> tuple[Array, ...]:
-    if not with_weights:
-        return (derivatives.run(space, plan, statistics, call),)
-    terms = Terms(plan, call.x, statistics, call.directions)
-    return operations.evaluate_gradients(space, terms, call.weights, call.cotangent)
+    with thread_limit(torch.get_num_threads()):
+        if not with_weights:
+            return _as_tensor(derivatives.run(space, plan, statistics, arrays), dtype)
+        terms = Terms(plan, arrays.x, statistics, arrays.directions)
+        pair = operations.evaluate_gradients(space, terms, arrays.weights, arrays.cotangent)
+    return _as_tensor(pair[0], dtype), _as_tensor(pair[1], dtype)

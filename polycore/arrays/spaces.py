@@ -10,6 +10,8 @@ from polycore.kernels.cpu.launch import CpuKernels
 from polycore.kernels.cpu.simd.storage import STORED_TYPES
 from polycore.kernels.interface import Array, Kernels
 
+_FLOAT64 = np.dtype(np.float64)
+
 
 class Space(Protocol):
     kernels: Kernels
@@ -50,7 +52,7 @@ class HostSpace:
             raise ValueError(f"{name} is not aligned to the size of its items; pass a copy")
 
     def is_float64_vector(self, array: np.ndarray) -> bool:
-        return array.dtype.char == "d" and array.flags.c_contiguous
+        return array.dtype == _FLOAT64 and array.flags.c_contiguous
 
 
 HOST = HostSpace()

@@ -55,7 +55,7 @@ class CpuKernels:
         operands = x, weights, cotangent, x[:0] if for_x is None else for_x, sums
         build.run(scaling, terms.directions, operands, workers)
         if for_weights is not None:
-            with np.errstate(all="ignore"):
+            with np.errstate(all="ignore"):  # as quiet about overflow as the kernels are
                 for_weights[...] = sums[0] if workers == 1 else sums.sum(axis=0)
 
     def moments(self, terms: Terms) -> GroupMoments:

@@ -14,8 +14,8 @@ import multiprocessing
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import suppress
 from contextvars import ContextVar
 from functools import cache
 from importlib import import_module
@@ -39,19 +39,24 @@ _start_lock = forks.wait_for(threading.RLock())
 _limit: ContextVar[int] = ContextVar("polycore_threads", default=sys.maxsize)
 
 
-@contextmanager
-def thread_limit(count: int) -> Iterator[None]:
+class thread_limit:  # a generator's context manager would be a tenth of a small torch call
     """Use at most `count` threads in the calls that this thread makes inside the block.
 
     >>> with polycore.thread_limit(1):
     ...     polycore.expand([2.0, 3.0], 2)
     array([2., 3., 4., 6., 9.])
     """
-    token = _limit.set(max(1, min(count, _limit.get())))
-    try:
-        yield
-    finally:
-        _limit.reset(token)
+
+    __slots__ = ("_count", "_token")
+
+    def __init__(self, count: int) -> None:
+        self._count = count
+
+    def __enter__(self) -> None:
+        self._token = _limit.set(max(1, min(self._count, _limit.get())))
+
+    def __exit__(self, *_: object) -> None:
+        _limit.reset(self._token)
 
 
 def count_workers(work: int) -> int:
