@@ -11,6 +11,8 @@ from polycore.kernels.interface import MOST_DIRECTIONS, Array, Direction, Terms
 from polycore.operations import rows
 from polycore.terms.options import is_sequence, whole_number
 
+_SMALL_JOB = 2**12  # values, below which a call costs more than copying its rows
+
 Orders = dict[int, int]  # how often to differentiate by each input
 
 
@@ -50,35 +52,33 @@ def laplacian(space: Space, terms: Terms) -> Array:
 
 
 def all_of_order(space: Space, terms: Terms, order: int) -> Array:
-    """Every partial derivative of one order: (..., d, ..., d, P), so that each fills whole rows."""
+    """Every partial derivative of one order: (..., P, d, ..., d). In memory, each lies apart."""
     plan, x = terms.plan, terms.x
     check_points(x.shape, d := plan.n_features)
-    out = space.empty((*x.shape[:-1], *[d] * order, plan.n_terms), x)
-    if 0 in out.shape:
-        return out
-    terms, targets = terms._replace(x=rows(x)), out.reshape(-1, *out.shape[-order - 1 :])
-    if len(plan.inputs) == d <= plan.n_terms and d ** (order + 1) <= space.kernels.block_size:
-        _on_copies(space, terms, order, targets)
-        return out
-    if len(plan.inputs) < d:
-        out[...] = 0
-    for by in itertools.product(plan.inputs.tolist(), repeat=order):
-        derivative(space, terms, Counter(by), targets[:, *by])
-    return out
+    terms = terms._replace(x=rows(x))
+    out = space.empty((*[d] * order, len(terms.x), plan.n_terms), x)
+    is_small = len(terms.x) * max(plan.n_terms, d) < _SMALL_JOB
+    if is_small and 1 < d == len(plan.inputs) <= plan.n_terms:
+        _on_copies(space, terms, order, out)
+    else:
+        if len(plan.inputs) < d:
+            out[...] = 0
+        for by in itertools.combinations_with_replacement(plan.inputs.tolist(), order):
+            derivative(space, terms, Counter(by), out[by])
+            for twin in set(itertools.permutations(by)) - {by}:
+                out[twin] = out[by]
+    shaped = out.reshape(*[d] * order, *x.shape[:-1], plan.n_terms)
+    return shaped.transpose(*range(order, shaped.ndim), *range(order))
 
 
-def _on_copies(space: Space, terms: Terms, order: int, targets: Array) -> None:
-    """All of a block's derivatives in one call, on a copy of its rows for each."""
+def _on_copies(space: Space, terms: Terms, order: int, out: Array) -> None:
+    """All the derivatives in one call, on a copy of the rows for each."""
     x, d = terms.x, terms.plan.n_features
-    step = min(space.kernels.block_size // d ** (order + 1), len(x))
-    copies, *units = (space.empty((step, *[d] * order, d), x) for _ in range(order + 1))
-    for axis, unit in enumerate(units, start=1):
+    copies, *units = (space.empty((*[d] * order, *x.shape), x) for _ in range(order + 1))
+    copies[...] = x
+    for axis, unit in enumerate(units):
         unit[...] = 0
         for column in range(d):
             unit[*[slice(None)] * axis, column, ..., column] = 1
-    for start in range(0, len(x), step):
-        count = len(block := x[start : start + step])
-        copies[:count] = block.reshape(count, *[1] * order, d)
-        directions = tuple(Direction(unit[:count]) for unit in units)
-        repeated = Terms(terms.plan, copies[:count], terms.statistics, directions)
-        operations.expand(space, repeated, targets[start : start + step])
+    directions = tuple(map(Direction, units))
+    operations.expand(space, Terms(terms.plan, copies, terms.statistics, directions), out)
