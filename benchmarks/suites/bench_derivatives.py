@@ -16,7 +16,7 @@ from benchmarks.timing import CHECKED_ROWS, Call, Contest
 Model = Callable[[Any], Any]
 
 
-def plain_forms(case: Case) -> dict[str, Model]:
+def plain_forms(case: Case, device: str = "cpu") -> dict[str, Model]:
     import torch
 
     def recurrence(x: Any) -> Any:
@@ -26,11 +26,11 @@ def plain_forms(case: Case) -> dict[str, Model]:
         return torch.cat(levels[1:], -1)
 
     is_stack = case.options.get("family") == "chebyshev"
-    return {"torch recurrence": recurrence} if is_stack else rivals.torch_forms(case, compile=False)
+    return {"torch recurrence": recurrence} if is_stack else rivals.torch_forms(case, False, device)
 
 
 def _contest(ours: Call, calls: dict[str, Call]) -> Contest:
-    return Contest(ours, calls, next(iter(calls.values()))()[:CHECKED_ROWS].detach().numpy())
+    return Contest(ours, calls, next(iter(calls.values()))()[:CHECKED_ROWS].numpy(force=True))
 
 
 def _linear(case: Case, outputs: int, device: str = "cpu") -> tuple[Any, dict[str, Model]]:
@@ -44,7 +44,7 @@ def _linear(case: Case, outputs: int, device: str = "cpu") -> tuple[Any, dict[st
     layer = PolynomialLinear(case.inputs, outputs, options.pop("degree"), device=device, **options)
     return layer, {
         name: lambda x, form=form: torch.nn.functional.linear(form(x), layer.weight, layer.bias)
-        for name, form in plain_forms(case).items()
+        for name, form in plain_forms(case, device).items()
     }
 
 
@@ -52,7 +52,7 @@ def _transformed(case: Case, transform: Callable[[Model], Model], ours: Any, pla
     """Large cases also meet the compiled form of each rival that compiles."""
     import torch
 
-    x, calls = torch.from_numpy(case.points()), {}
+    x, calls = torch.from_numpy(case.points()).to(ours.means.device), {}
     for name, model in plain.items():
         calls[name] = partial(transform(model), x)
         if case.rows > 1000:
@@ -75,10 +75,10 @@ def jvp(case: Case) -> Contest:
     return _transformed(case, transform, torch_layer(case), plain_forms(case))
 
 
-def per_row(case: Case, name: str, outputs: int = 1) -> Contest:
+def per_row(case: Case, name: str, outputs: int = 1, device: str = "cpu") -> Contest:
     import torch
 
-    layer, plain = _linear(case, outputs)
+    layer, plain = _linear(case, outputs, device)
     layer.requires_grad_(False)
     return _transformed(case, lambda f: torch.vmap(getattr(torch.func, name)(f)), layer, plain)
 
@@ -106,12 +106,14 @@ def laplacian_loss(model: Model, x: Any) -> Any:
 def _step(case: Case, loss: Callable[[Model, Any], Any], model: Model, parameters: Any) -> Call:
     import torch
 
-    x = torch.from_numpy(case.points()).requires_grad_()
+    x = torch.from_numpy(case.points()).to(parameters[0].device).requires_grad_()
     return lambda: torch.autograd.grad(loss(model, x), parameters, allow_unused=True)[0]
 
 
-def linear_step(case: Case, loss: Any, outputs: int = 1, is_method: bool = False) -> Contest:
-    layer, plain = _linear(case, outputs)
+def linear_step(
+    case: Case, loss: Any, outputs: int = 1, is_method: bool = False, device: str = "cpu"
+) -> Contest:
+    layer, plain = _linear(case, outputs, device)
     step = partial(_step, case, parameters=list(layer.parameters()))
 
     def by_method(layer: Any, x: Any) -> Any:
