@@ -108,9 +108,16 @@ def statistics(x, **options):
 
 
 def assert_close(actual, expected, dtype=np.float64):
-    """Equal to a few dozen roundings of the largest expected value."""
+    """Equal to a few dozen roundings of the largest expected value in the same column.
+
+    A column is a place on the last axis. One that is small may have cancelled from values of about
+    1, or of the largest column's size if that is less, so it is held to those.
+    """
     expected = np.asarray(expected, np.float64)
     assert np.shape(actual) == expected.shape
-    size = np.abs(expected[np.isfinite(expected)]).max(initial=1)
-    tolerance = {4: 5e-6, 8: 1e-12}[np.dtype(dtype).itemsize] * size
-    np.testing.assert_allclose(np.asarray(actual, np.float64), expected, rtol=0, atol=tolerance)
+    sizes = np.where(np.isfinite(expected), abs(expected), 0)
+    sizes = sizes.max(axis=tuple(range(expected.ndim - 1)), initial=0)
+    sizes = np.maximum(sizes, min(sizes.max(initial=0), 1) or 1)
+    tolerance = {4: 5e-6, 8: 1e-12}[np.dtype(dtype).itemsize]
+    actual = np.asarray(actual, np.float64)
+    np.testing.assert_allclose(actual / sizes, expected / sizes, rtol=0, atol=tolerance)

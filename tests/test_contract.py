@@ -23,6 +23,8 @@ def test_values(interface, case, n, dtype):
     terms = interface(d, **options).expand(x)
     assert terms.dtype == dtype
     assert_close(terms, oracle.expand(x, **options), dtype)
+    if options["family"] == "power" and options["domain"] is None:  # nothing cancels
+        assert_allclose(terms, oracle.expand(x, **options), rtol=8 * np.finfo(dtype).eps)
     assert_array_equal(x, sample((n, d), dtype))
 
 
