@@ -1,11 +1,12 @@
 PYTHON ?= python3
 BIN ?= .venv/bin
+OUT ?= build/gpu
 PYTEST = $(BIN)/python -m pytest -q
 CUDA_TESTS = tests/test_cuda_kernels.py tests/test_cuda_torch.py
 # Point BIN at an environment that you set up yourself, and nothing is installed.
 READY = $(if $(filter .venv/bin,$(BIN)),.venv/ready)
 
-.PHONY: demo test lint test-gpu sanitize test-installs benchmark benchmark-gpu docs
+.PHONY: demo test lint check-gpu test-gpu sanitize test-installs benchmark benchmark-gpu docs
 
 .venv/ready: pyproject.toml requirements-dev.txt
 	$(PYTHON) -m venv .venv
@@ -29,15 +30,14 @@ test: lint
 	KERAS_BACKEND=jax $(PYTEST) tests/test_keras.py
 	KERAS_BACKEND=tensorflow $(PYTEST) -n 2
 
+check-gpu: $(READY)
+	$(BIN)/python -m tests.card $(OUT)
+
 test-gpu: $(READY)
-	POLYCORE_REQUIRE_GPU=1 $(PYTEST) -n auto --maxprocesses 8 -m gpu \
-		tests/test_gpu.py tests/test_contract.py $(CUDA_TESTS) tests/test_manual.py
+	$(BIN)/python -m tests.card $(OUT) --only tests
 
 sanitize: $(READY)
-	for tool in memcheck racecheck; do \
-		PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool $$tool --error-exitcode 1 \
-			--kernel-name kns=polycore $(BIN)/python -m tests.every_cuda_kernel || exit 1; \
-	done
+	$(BIN)/python -m tests.card $(OUT) --only sanitizers
 
 test-installs: $(READY)
 	$(PYTEST) tests/installs.py

@@ -3,9 +3,8 @@ import os
 import pytest
 from hypothesis import HealthCheck, Phase, settings
 
+from tests.devices import IS_SIMULATED
 from tests.interfaces import INTERFACES, NEED_A_GPU
-
-IS_SIMULATED = os.environ.get("NUMBA_ENABLE_CUDASIM") == "1"
 
 settings.register_profile(
     "seeded",

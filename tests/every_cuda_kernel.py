@@ -1,24 +1,42 @@
-"""Launches each CUDA kernel in each form, on ragged shapes, for `make sanitize`."""
+"""Launches each CUDA kernel in each form, on ragged shapes, for a sanitizer to watch."""
 
-import cupy
 import torch
 
 from polycore.adapters.torch import PolynomialExpansion, PolynomialLinear
-from polycore.kernels.cuda import launch
+from tests.devices import DEVICE, IS_SIMULATED, using_the_gpu
 
-launch.SPECIALIZED_WORK = 10**6
+# General, specialized, several panels, tabulated statistics, and too wide for shared memory.
+SHAPES = [(1101, 4, 3), (4303, 10, 3), (7, 60, 2), (5, 95, 2), (3, 15_000, 1)]
+SIMULATED_SHAPES = [(5, 2, 3), (19, 2, 3), (2, 6, 2)]
 
-# General, specialized, several panels, and too wide for shared memory.
-for n, d, degree in [(1101, 4, 3), (4303, 10, 3), (7, 60, 2), (3, 15_000, 1)]:
-    x = torch.rand(n, d, device="cuda", requires_grad=True)
-    for layer in (
-        PolynomialLinear(d, 3, degree, device="cuda"),
-        PolynomialExpansion(d, degree, "cuda"),
-    ):
-        layer.update_standardization(x)
-        out = layer(x)
-        out.backward(torch.ones_like(out))
-    layer(x.detach().bfloat16())
-    points = cupy.asarray(x.detach())
-    layer.basis.jvp(points, points)
-torch.cuda.synchronize()
+
+def step(layer, x, is_nested):
+    """A nested step differentiates twice, so that every sweep runs along a direction."""
+    loss = layer(x).square().sum()
+    if is_nested:
+        loss = torch.autograd.grad(loss, x, create_graph=True)[0].square().sum()
+    loss.backward()
+
+
+def main():
+    from polycore.kernels.cuda import jobs
+
+    jobs.SPECIALIZED_WORK = min(jobs.SPECIALIZED_WORK, 10**6)
+    for is_nested in (False, True):
+        for n, d, degree in SIMULATED_SHAPES if IS_SIMULATED else SHAPES:
+            x = torch.rand(n, d, device=DEVICE, requires_grad=True)
+            for layer in (
+                PolynomialLinear(d, 3, degree, device=DEVICE),
+                PolynomialExpansion(d, degree, DEVICE),
+            ):
+                layer.update_standardization(x)
+                step(layer, x, is_nested)
+                layer.means[-1] = 1e3  # which takes float64
+                step(layer, x, is_nested)
+            layer(x.detach().bfloat16()).cpu()
+            print(f"ran {n, d, degree}{', nested' * is_nested}", flush=True)
+
+
+if __name__ == "__main__":
+    with using_the_gpu():
+        main()

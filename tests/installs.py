@@ -14,12 +14,10 @@ PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
 README = blocks(ROOT / "README.md")
 COMPILES_CUDA = """
 import cupy, types
-from polycore.kernels.cuda import driver, launch, sweeps, toolkit
+from polycore.kernels.cuda import arguments, launch, scaling, toolkit
 import numba.cuda.dispatcher
 numba.cuda.dispatcher.get_current_device = lambda: types.SimpleNamespace(compute_capability=(9, 0))
-build = launch.Build("float32", "float32", False)
-kernel = sweeps.over_tiles(sweeps.forward(build), None)
-ptx = toolkit.compile_ptx(kernel, launch.parameters("forward", build), (9, 0))
+ptx = toolkit.compile_ptx(scaling.tabulate, (0, arguments.BUFFER_TYPES), (9, 0))
 assert toolkit.assemble(ptx, (9, 0))
 """
 USES = {

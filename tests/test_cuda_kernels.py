@@ -6,7 +6,7 @@ import gc
 import ml_dtypes
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 
@@ -59,19 +59,23 @@ def check_sweeps(interface, x, options, means, stds, is_constant, orders=(), out
             assert_close(result.get() / size, expected / size, dtype)
 
 
+@pytest.mark.parametrize("count", [1, 2, 3])
+@settings(max_examples=6)
 @given(
     bases(most_inputs=3),
-    st.lists(st.sampled_from([1, 1, 2, 3]), min_size=1, max_size=3),
+    st.lists(st.sampled_from([1, 1, 2, 3]), min_size=3, max_size=3),
     st.sampled_from([2, 13]),
     st.sampled_from("fd"),
     st.booleans(),
     st.sampled_from([1, 5]),
 )
-def test_every_sweep_along_directions(interface, case, orders, n, dtype, is_constant, outputs):
+def test_every_sweep_along_directions(
+    interface, count, case, orders, n, dtype, is_constant, outputs
+):
     d, options = case
     statistics = oracle.statistics(sample((40, d), seed=9), **options)
     check_sweeps(
-        interface, sample((n, d), dtype), options, *statistics, is_constant, orders, outputs
+        interface, sample((n, d), dtype), options, *statistics, is_constant, orders[:count], outputs
     )
 
 

@@ -97,6 +97,19 @@ def test_a_captured_call_follows_later_writes(device, copies):
     assert_close(out[-3:], STANDARDIZED, "f")
 
 
+@pytest.mark.needs("simulates")
+def test_backward_runs_on_the_stream_that_is_current_then(device):
+    from tests.simulator import capturing
+
+    x, cotangent = torch.tensor([3.0], requires_grad=True), torch.ones(2)
+    out = PolynomialExpansion(1, 2)(x)
+    with capturing() as replay:
+        (gradient,) = torch.autograd.grad(out, x, cotangent, retain_graph=True)
+    assert gradient.isnan().all()
+    replay()
+    assert gradient.tolist() == [7]
+
+
 @pytest.mark.parametrize("outer", [jacfwd, jacrev])
 @pytest.mark.parametrize("inner", [jacfwd, jacrev])
 def test_nested_transforms(device, outer, inner):

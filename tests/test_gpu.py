@@ -1,6 +1,8 @@
 """Streams, graphs, devices and huge indices: what no simulator can show."""
 
-import warnings
+import copy
+import gc
+import sys
 
 import numpy as np
 import pytest
@@ -8,7 +10,7 @@ import torch
 from torch.testing import assert_close
 
 from polycore import Basis, Standardizer
-from polycore.adapters.torch import PolynomialExpansion, PolynomialLinear, spaces
+from polycore.adapters.torch import PolynomialExpansion, PolynomialLinear, cuda
 from tests import oracle
 from tests.strategies import sample
 
@@ -28,7 +30,7 @@ def step(layer, x):
 
 
 def assert_same_as_cpu(layer, x, results):
-    expected = step(layer.cpu().double(), x.cpu().double())
+    expected = step(copy.deepcopy(layer).cpu().double(), x.cpu().double())
     for actual, wanted in zip(results, expected, strict=True):
         oracle.assert_close(actual.cpu(), wanted, {4: "f", 8: "d"}[x.itemsize])
 
@@ -95,6 +97,7 @@ def test_kernels_run_and_never_wait():
         torch.cuda.synchronize()
     assert sum("polycore" in event.name for event in profile.events()) == 2
     torch.cuda._sleep(2 * 10**9)
+    layer.stds.mul_(1e-30)
     step(layer, x)
     assert not torch.cuda.current_stream().query()
 
@@ -111,28 +114,86 @@ def test_side_stream():
     assert_same_as_cpu(layer, source, results)
 
 
-def test_cuda_graph_of_a_basis_never_seen():
-    layer, x = PolynomialExpansion(7, (2, 3), "cuda"), torch.zeros(300, 7, device="cuda")
+def test_backward_called_from_another_stream():
+    layer, x = PolynomialExpansion(4, 3, "cuda"), random(5000, 4)
+    step(layer, x)
+    with torch.cuda.stream(side := torch.cuda.Stream()):
+        side.wait_stream(torch.cuda.default_stream())
+        out = layer(x.requires_grad_())
+    torch.cuda._sleep(10**8)
+    (gradient,) = torch.autograd.grad(out, x, torch.ones_like(out))
+    assert_close(gradient, torch.autograd.grad(layer(x).sum(), x)[0])
+
+
+def offset(n, d):
+    """Their terms are all but cancelled by their means, which float32 cannot do."""
+    return 1e4 + random(n, d)
+
+
+@pytest.mark.parametrize("n", [300, 200_001])
+def test_a_cuda_graph_follows_statistics_written_later(n):
+    """The basis was never seen before, so its tables are uploaded during the capture."""
+    layer, x = PolynomialExpansion(7, (2, 3), "cuda"), torch.zeros(n, 7, device="cuda")
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         results = step(layer, x)
-    layer.update_standardization(x.copy_(random(300, 7)))
-    graph.replay()
-    assert_same_as_cpu(layer, x, results)
+    for points in (random(n, 7), offset(n, 7), random(n, 7, seed=1)):
+        layer.update_standardization(x.copy_(points), reset=True)
+        graph.replay()
+        assert_same_as_cpu(layer, x, results)
 
 
 @pytest.mark.parametrize("mode", ["default", "reduce-overhead"])
-def test_compile(mode):
-    layer = PolynomialExpansion(4, 3, "cuda")
+@pytest.mark.parametrize("kind", [PolynomialExpansion, PolynomialLinear])
+def test_compile(kind, mode):
+    torch.compiler.reset()
+    layer = (
+        kind(4, 3, device="cuda") if kind is PolynomialExpansion else kind(4, 2, 3, device="cuda")
+    )
     compiled = torch.compile(layer, fullgraph=True, mode=mode)
+    # A warm-up, a capture and replays, of which the later ones follow writes.
     for seed in range(3):
-        assert_close(
-            step(compiled, random(50, 4, seed=seed)), step(layer, random(50, 4, seed=seed))
-        )
+        x = random(50, 4, seed=seed)
+        assert_same_as_cpu(layer, x, step(compiled, x))
+    for x in (offset(50, 4), random(50, 4)):
+        layer.update_standardization(x[:10], reset=True)
+        assert_same_as_cpu(layer, x, step(compiled, x))
     if mode == "default":  # a replayed graph calls no operator
         with torch.profiler.profile() as profile:
             step(compiled, random(50, 4))
         assert {"polycore::expand", "polycore::gradients"} <= {e.name for e in profile.events()}
+
+
+@pytest.mark.parametrize("n", [301, 70_001])
+def test_strided_input(n):
+    layer, base = PolynomialLinear(10, 3, 3).to("cuda", torch.float64), random(2 * n, 21).double()
+    for x in (base[::2, 1::2], base[:n, :10].T.contiguous().T, base[:1, :10].expand(n, 10)):
+        for each in (layer, PolynomialExpansion(10, 3, "cuda")):
+            assert_same_as_cpu(each, x, step(each, x))
+
+
+def derivatives_of(layer, x):
+    """Up to the third order, by the methods, by autograd and by torch.func."""
+    x = x.detach().requires_grad_()
+    (slopes,) = torch.autograd.grad(layer(x).sum(), x, create_graph=True)
+    (curves,) = torch.autograd.grad(slopes.square().sum(), x, create_graph=True)
+    loss = curves.square().mean() + layer.laplacian(x).square().mean()
+    few = x.detach()[:2000]
+    hessians = layer.hessian(few), torch.vmap(torch.func.hessian(layer))(few)
+    return [
+        each.detach().cpu() for each in (*torch.autograd.grad(loss, [x, layer.weight]), *hessians)
+    ]
+
+
+@pytest.mark.parametrize(("n", "d", "degree"), [(2001, 4, 4), (70_001, 10, 3), (3, 6, 14)])
+def test_higher_derivatives(n, d, degree):
+    layer = PolynomialLinear(d, 2, degree, device="cuda", dtype=torch.float64, family="legendre")
+    x = random(n, d, dtype=torch.float64)
+    layer.update_standardization(random(500, d))
+    results = derivatives_of(layer, x)
+    assert all(map(torch.equal, results, derivatives_of(layer, x)))
+    for actual, wanted in zip(results, derivatives_of(layer.cpu(), x.cpu()), strict=True):
+        assert_close(actual, wanted, rtol=0, atol=1e-10 * wanted.abs().max().item())
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
@@ -177,20 +238,35 @@ def test_nested_derivatives():
     assert torch.autograd.gradgradcheck(layer, x.requires_grad_(), nondet_tol=1e-12)
 
 
-def test_without_the_extra(monkeypatch):
+def test_without_the_extra(monkeypatch, request):
     layer, x = PolynomialExpansion(4, 3, "cuda"), random(50, 4)
-    monkeypatch.setattr(spaces, "find_spec", lambda name: None)
-    monkeypatch.setattr(spaces, "_cuda_space", None)
-    spaces.has_cuda_kernels.cache_clear()
-    try:
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always")
-            layer.update_standardization(x)
-            results = step(layer, x)
-    finally:
-        spaces.has_cuda_kernels.cache_clear()
-    assert sum("polycore-features[cu1" in str(each.message) for each in caught) == 1
+    monkeypatch.setitem(sys.modules, "polycore.kernels.cuda", None)
+    cuda._working_gpu.cache_clear()
+    request.addfinalizer(cuda._working_gpu.cache_clear)
+    with pytest.warns(UserWarning, match=r"polycore-features\[cu1") as caught:
+        layer.update_standardization(x)
+        results = step(layer, x)
+    assert sum("polycore" in str(each.message) for each in caught) == 1
     assert_same_as_cpu(layer, x, results)
+
+
+@pytest.mark.parametrize("n", [300, 2_000_001])
+def test_a_cupy_graph_outlives_an_update(n):
+    import cupy
+
+    x = cupy.asarray(sample((n, 3)))
+    standardizer, stream = Standardizer(Basis(3, 2)).update(x), cupy.cuda.Stream(non_blocking=True)
+    expected, out = standardizer.expand(x).get(), cupy.empty((n, 9))
+    with stream:
+        stream.begin_capture()
+        standardizer.expand(x, out=out)
+        graph = stream.end_capture()
+        standardizer.update(x + 5).expand(x)
+        gc.collect()
+        others = [cupy.ones(27) for _ in range(50)]
+        graph.launch()
+        assert all((each == 1).all() for each in others)
+        np.testing.assert_array_equal(out.get(), expected)
 
 
 def test_cupy_stream_foreign_arrays_and_mixed_devices():
