@@ -16,6 +16,7 @@ nav:
   - index.md
   - numpy.md
   - torch.md
+  - gpu.md
   - keras.md
   - sklearn.md
   - regressor.md
