@@ -36,3 +36,14 @@ def least_squares(x, y, terms, weights=None):
 
 def predict(x, terms, coef):
     return (design(x, terms) @ coef).astype(float)
+
+
+def derivative(terms, coef, by):
+    """The terms and coefficients of the derivative by these columns."""
+    terms = [list(term) for term in terms]
+    for column in by:
+        coef = coef * np.array([term.count(column) for term in terms], object)
+        for term in terms:
+            if column in term:
+                term.remove(column)
+    return terms, coef

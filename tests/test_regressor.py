@@ -3,7 +3,6 @@
 import pickle
 import tracemalloc
 import warnings
-from functools import partial
 
 import numpy as np
 import pandas as pd
@@ -96,26 +95,6 @@ def test_twelve_digits_however_large_the_residuals(noise):
     assert_exact_fit(x / 3.5 - 8.8, sample(21), degree=10, digits=13)
 
 
-@pytest.mark.parametrize(
-    ("x", "degree"),
-    [
-        (np.vstack([LINE[1:], [[1e6]]]), 5),
-        (1e-5 * LINE + 1 + (LINE > 2), 5),
-        (np.vstack([sample((59, 2)), [9_999_999] * 2]), (2, 3)),
-    ],
-)
-def test_a_condition_number_near_1e23_leaves_seven_of_32_digits(x, degree):
-    terms = oracle.list_terms(x.shape[1], degree, include_bias=True)
-    coef, _ = rational.least_squares(x, sample(60), terms)
-    model = PolynomialRegressor(degree).fit(x, sample(60))
-    assert_allclose(model.predict(x), rational.predict(x, terms, coef), atol=1e-7)
-
-
-def test_beyond_32_digits_it_says_so():
-    with pytest.warns(RuntimeWarning, match="too nearly dependent"):
-        PolynomialRegressor(25).fit(np.exp(3 * LINE), sample(60))
-
-
 UNIT = np.random.default_rng(0).random((60, 2))
 
 
@@ -123,10 +102,19 @@ def test_a_huge_weight_drops_no_term():
     assert_exact_fit(UNIT, sample(60), np.append(1e30, np.ones(59)), degree=2)
 
 
-@pytest.mark.parametrize("x", [np.vstack([UNIT[1:], [1e9] * 2]), UNIT[:, :1] + UNIT * [0, 1e-9]])
-def test_terms_dropped_across_a_wide_gap_are_reported(x):
-    with pytest.warns(RuntimeWarning, match="too nearly dependent"):
-        PolynomialRegressor(4).fit(x, sample(60))
+@pytest.mark.parametrize(
+    ("x", "degree"),
+    [
+        (np.vstack([LINE[1:], [[1e6]]]), 5),
+        (1e-5 * LINE + 1 + (LINE > 2), 5),
+        (np.vstack([sample((59, 2)), [9_999_999] * 2]), (2, 3)),
+        (np.exp(3 * LINE), 16),
+        (np.vstack([UNIT[1:], [1e9] * 2]), 4),
+        (UNIT[:, :1] + UNIT * [0, 1e-9], 4),
+    ],
+)
+def test_condition_numbers_near_and_beyond_32_digits(x, degree):
+    assert_exact_fit(x, sample(60), degree=degree)
 
 
 @pytest.mark.parametrize("degree", [1, 2, 3])
@@ -219,7 +207,7 @@ def test_sums_of_doubled_terms_give_the_gram_matrix(case, is_weighted, is_ridge)
     assume(basis.n_terms)
     w = 2 + sample((90, 1), seed=2) if is_weighted else None
     rows = passes.Rows(5 + sample((90, d)), sample((90, 2), seed=1), w)
-    frame = choose_frame(basis, passes.summarize(d, is_ridge).run(rows))
+    frame = choose_frame(basis, passes.summarize(d, is_ridge).run(rows), float(is_ridge))
     terms = oracle.expand(rows.x, **frame.basis.arguments(), domain=frame.domain)
     expected = (terms if w is None else terms * w).T @ np.hstack([terms, rows.y - frame.y_center])
     oracle.assert_close(products.gram(frame, lambda step: step.run(rows)), expected)
@@ -244,15 +232,19 @@ def test_many_rows_give_the_fit_of_their_distinct_ones(last, monkeypatch):
 
 
 @pytest.mark.parametrize("repeated", [0, 3])
-def test_fewer_rows_than_terms_give_the_smallest_interpolant(repeated):
+def test_fewer_rows_than_terms_give_the_least_curved_interpolant(repeated):
     x, y, new = sample((12, 5)), sample((12, 2), seed=1), sample((5, 5), seed=2)
-    options = {"degree": 2, "family": "chebyshev", "domain": (x.min(axis=0), x.max(axis=0))}
-    terms = partial(oracle.expand, include_bias=True, **options)
-    center = (y.min(axis=0) + y.max(axis=0)) / 2
-    expected = terms(new) @ np.linalg.pinv(terms(x)) @ (y - center) + center
+    # The unit is the median distance of the other values from the one nearest 0.
+    distances = [np.sort(abs(np.unique(c) - c[abs(c).argmin()]))[1:] for c in x.T]
+    unit = np.array([np.quantile(each, 0.5, method="lower") for each in distances])
+    lower, top = np.hsplit(oracle.expand(x / unit, degree=2, include_bias=True), [6])
+    rest = np.eye(12) - lower @ np.linalg.pinv(lower)
+    curved = np.linalg.pinv(rest @ top, rcond=1e-10) @ y
+    coef = np.vstack([np.linalg.pinv(lower) @ (y - top @ curved), curved])
     again = np.arange(12 + repeated) % 12
     model = PolynomialRegressor(2).fit(x[again], y[again], 2 + sample(len(again), seed=3))
     assert model.rank_ == 11
+    expected = oracle.expand(new / unit, degree=2, include_bias=True) @ coef
     assert_allclose(model.predict(new), expected, atol=1e-11)
 
 

@@ -43,7 +43,7 @@ class FittedPolynomial(StreamingRegressor):
 
     def _raw_coefficients(self) -> np.ndarray:
         check_is_fitted(self)
-        if not self._model.raw_coef_is_faithful:
+        if not self._model.raw.is_faithful:
             warnings.warn(
                 "these coefficients cannot reproduce the predictions in float64, because their "
                 "terms cancel. predict, gradient and hessian do not use them. For usable ones, "
@@ -51,7 +51,7 @@ class FittedPolynomial(StreamingRegressor):
                 CoefficientWarning,
                 stacklevel=3,
             )
-        return self._model.raw_coef.copy()
+        return self._model.raw.coef.copy()
 
     @property
     def coef_(self) -> np.ndarray:

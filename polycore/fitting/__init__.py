@@ -1,5 +1,7 @@
 """Polynomial least squares over streamed rows.
 
-`passes` and `products` read the data, `frame` picks a stable basis, `solver` finds the coefficients
-by one of the `routes`, and `model` holds the result; `exact` converts it to the user's units.
+`passes` and `products` read the data, and `frame` picks a stable basis. `solver` leads through
+`dependence` (with `rounding` and the two `relations`), `factor`, `refinement` and `exact`. `model`
+holds the result, which `evaluation` computes and `rewriting` and `equations` put in the user's
+units.
 """

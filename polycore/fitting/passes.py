@@ -3,17 +3,18 @@
 So the solver never sees the rows, and runs alike on an array, a file or a cluster.
 """
 
+import operator
 from collections.abc import Callable, Iterable
 from functools import partial, reduce
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from polycore.kernels.cpu import precise
 from polycore.statistics import moments
 from polycore.statistics.moments import Moments
 
-_TILE_VALUES = 2**19
+_TILE_VALUES = 2**17
+_ODD_WORD = np.uint64(0x9E3779B97F4A7C15)  # 2**64 over the golden ratio
 
 
 class Rows(NamedTuple):
@@ -27,16 +28,20 @@ class Pass(NamedTuple):
     measure: Callable[[Rows], Any]
     merge: Callable[[Any, Any], Any]
     tile_rows: int
+    absorb: Callable[[Any, Any], Any] | None = None  # as `merge`, but it may overwrite the first
 
     def run(self, rows: Rows, advance: Callable[[int], object] = int) -> Any:
         """The state of real arrays of any dtype, or None if no row has weight."""
-        return self.merge_all(self._tile_states(rows, advance))
+        state, merge = None, self.absorb or self.merge
+        for tile in self._tiles(rows, advance):
+            state = self.measure(tile) if state is None else merge(state, self.measure(tile))
+        return state
 
     def merge_all(self, states: Iterable[Any]) -> Any:
         present = (state for state in states if state is not None)
         return reduce(self.merge, present, next(present, None))
 
-    def _tile_states(self, rows: Rows, advance: Callable[[int], object]) -> Iterable[Any]:
+    def _tiles(self, rows: Rows, advance: Callable[[int], object]) -> Iterable[Rows]:
         for start in range(0, len(rows.x), self.tile_rows):
             span = slice(start, start + self.tile_rows)
             x, y = (np.require(part[span], np.float64, ["A", "E"]) for part in rows[:2])
@@ -50,7 +55,7 @@ class Pass(NamedTuple):
                 _check_finite(x, y)
                 x, y, w = (part[w[:, 0] > 0] for part in (x, y, w))
             if len(x):
-                yield self.measure(Rows(x, y, w))
+                yield Rows(x, y, w)
             advance(count)
 
 
@@ -63,18 +68,25 @@ def _check_finite(x: np.ndarray, y: np.ndarray) -> None:
             raise ValueError(f"{name} contains NaN or infinity, expected finite values to fit")
 
 
+def rows_in_tile(width: int) -> int:
+    """For a pass that holds so many values for each row."""
+    return max(_TILE_VALUES // width, 64)
+
+
 class Summary(NamedTuple):
     n_rows: int
     weight: float
     x_range: np.ndarray  # (2, d)
     y_range: np.ndarray  # (2, k)
+    w_range: np.ndarray  # (2,)
+    y_typical: np.ndarray  # (k,): about the lower quartile of the sizes that are not 0
     is_binary: np.ndarray  # by input: it only takes the two ends of its range
     x_moments: Moments | None
 
 
 def summarize(n_features: int, with_moments: bool) -> Pass:
     measure = partial(_summarize, with_moments)
-    return Pass("ranges", measure, _merge_summaries, max(_TILE_VALUES // 4 // n_features, 64))
+    return Pass("ranges", measure, _merge_summaries, rows_in_tile(n_features))
 
 
 def _summarize(with_moments: bool, rows: Rows) -> Summary:
@@ -85,38 +97,58 @@ def _summarize(with_moments: bool, rows: Rows) -> Summary:
     is_binary = ((x[:16] == x_range[0]) | (x[:16] == x_range[1])).all(axis=0)
     for column in np.flatnonzero(is_binary):
         is_binary[column] = (x[:, column] == x_range[:, column, None]).any(axis=0).all()
-    w = np.ones((len(x), 1)) if rows.w is None and with_moments else rows.w
-    x_moments = moments.pool(w, x, np.zeros(1)) if with_moments and w is not None else None
-    return Summary(len(x), len(x) if w is None else w.sum(), x_range, y_range, is_binary, x_moments)
+    y_typical = quantile_of_sizes(y[:: len(y) // 64 + 1], 0.25)
+    if rows.w is None and not with_moments:
+        return Summary(len(x), len(x), x_range, y_range, np.ones(2), y_typical, is_binary, None)
+    w = np.ones((len(x), 1)) if rows.w is None else rows.w
+    with np.errstate(all="ignore"):  # weights whose sum overflows are rescaled, and read again
+        x_moments = moments.pool(w, x, np.zeros(1)) if with_moments else None
+        weight, w_range = float(w.sum()), np.array([w.min(), w.max()])
+    return Summary(len(x), weight, x_range, y_range, w_range, y_typical, is_binary, x_moments)
+
+
+def quantile_of_sizes(values: np.ndarray, share: float) -> np.ndarray:
+    """For each column: a quantile of the sizes that are not 0, or infinity if all are."""
+    sizes = np.sort(np.where(values == 0, np.inf, abs(values)), axis=0)
+    places = (share * (values != 0).sum(axis=0)).astype(int)
+    return sizes[places, np.arange(len(places))]
 
 
 def _merge_summaries(a: Summary, b: Summary) -> Summary:
-    x_range, y_range = (
+    x_range, y_range, w_range = (
         np.array([np.minimum(first[0], second[0]), np.maximum(first[1], second[1])])
-        for first, second in ((a.x_range, b.x_range), (a.y_range, b.y_range))
+        for first, second in zip(a[2:5], b[2:5], strict=True)
     )
     ends = np.concatenate([a.x_range, b.x_range])
     is_binary = a.is_binary & b.is_binary & (ends == x_range[:, None]).any(axis=0).all(axis=0)
-    x_moments = a.x_moments and b.x_moments and moments.merge(a.x_moments, b.x_moments)
-    return Summary(a.n_rows + b.n_rows, a.weight + b.weight, x_range, y_range, is_binary, x_moments)
+    with np.errstate(all="ignore"):
+        x_moments = a.x_moments and b.x_moments and moments.merge(a.x_moments, b.x_moments)
+    totals, y_typical = (
+        (a.n_rows + b.n_rows, a.weight + b.weight),
+        np.minimum(a.y_typical, b.y_typical),
+    )
+    return Summary(*totals, x_range, y_range, w_range, y_typical, is_binary, x_moments)
 
 
 Design = Callable[[Rows], np.ndarray]  # weighted rows of [terms, targets]
 
 
 def gram(design: Design, width: int) -> Pass:
-    """Its state is design.T @ design: fast, but it squares the condition number."""
-    return Pass("gram", partial(_gram, design), np.add, max(_TILE_VALUES // 2 // width, 2048))
+    """Its state is design.T @ design."""
+    # A large state is beside one more like it and a smaller tile.
+    tile_rows = max(2 * _TILE_VALUES // width, 2048 if width < 512 else min(2048, width * 3 // 4))
+    return Pass("gram", partial(_gram, design), np.add, tile_rows, operator.iadd)
 
 
 def _gram(design: Design, rows: Rows) -> np.ndarray:
-    tile = design(rows)
-    return tile.T @ tile
+    with np.errstate(all="ignore"):  # the solver sees an overflow in the state
+        tile = design(rows)
+        return tile.T @ tile
 
 
 def triangle(design: Design, width: int) -> Pass:
     """Its state is the R of the design's QR decomposition, or the design while that is wide."""
-    tile_rows = max(_TILE_VALUES // 4 // width, 12 * width)
+    tile_rows = max(_TILE_VALUES // width, 12 * width)
     return Pass("qr", partial(_triangle, design), _merge_triangles, tile_rows)
 
 
@@ -132,6 +164,38 @@ def _reduce(matrix: np.ndarray) -> Any:
     return np.linalg.qr(matrix, mode="r") if len(matrix) > matrix.shape[1] else matrix
 
 
-def gradient(measure: Callable[[Rows], precise.Pair], n_features: int) -> Pass:
-    """Its state is a double-double sum."""
-    return Pass("refine", measure, precise.add, max(2 * _TILE_VALUES // (n_features + 2), 64))
+def sample(
+    count: int, width: int, wanted: Callable[[np.ndarray], np.ndarray] | None = None
+) -> Pass:
+    """Its state is `count` distinct rows of x, or all, of those for which `wanted` is true.
+
+    Rows are chosen and ordered by a hash, so their order and their repeats change nothing.
+    """
+    measure, merge = partial(_sample, count, wanted), partial(_merge_samples, count)
+    return Pass("sample", measure, merge, max(rows_in_tile(width), min(count, 512)))
+
+
+def _sample(
+    count: int, wanted: Callable[[np.ndarray], np.ndarray] | None, rows: Rows
+) -> np.ndarray:
+    return distinct_rows(rows.x if wanted is None else rows.x[wanted(rows.x)], count)
+
+
+def _merge_samples(count: int, a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    return distinct_rows(np.concatenate([a, b]), count)
+
+
+def distinct_rows(x: np.ndarray, count: int) -> np.ndarray:
+    """The `count` distinct rows with the lowest hashes."""
+    bits = (x + 0.0).view(np.uint64)  # the sum is a copy, with one kind of zero
+    bits += np.arange(1, x.shape[1] + 1, dtype=np.uint64) * _ODD_WORD
+    for _ in range(2):
+        bits ^= bits >> np.uint64(32)
+        bits *= _ODD_WORD
+    bits ^= bits >> np.uint64(32)
+    hashes = np.einsum("ij->i", bits)
+    if len(x) > 4 * count:  # sorting the lowest few is enough unless rows repeat
+        lowest = np.argpartition(hashes, 2 * count)[: 2 * count]
+        if len(firsts := np.unique(hashes[lowest], return_index=True)[1]) >= count:
+            return x[lowest[firsts[:count]]]
+    return x[np.unique(hashes, return_index=True)[1][:count]]

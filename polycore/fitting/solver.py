@@ -1,25 +1,49 @@
-"""The least-squares fit: the cheapest route that is accurate enough, and then refinement.
+"""The least-squares fit, by the cheapest route whose answer can be vouched for in every row.
 
-Refinement computes residuals to 32 digits, because converting to the user's units cancels many.
+1. One Gram matrix in Chebyshev's polynomials serves well-conditioned terms.
+2. Otherwise `dependence` finds what the rows settle, and `factor` takes more rounds.
+3. `refinement` bounds the error of either. If that is too large, `exact` takes over.
 """
 
-from functools import cache, partial
+from collections.abc import Iterator
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from polycore.basis import Basis
-from polycore.fitting import passes, products, rounding
+from polycore.fitting import (
+    decimals,
+    dependence,
+    equations,
+    exact,
+    factor,
+    limits,
+    passes,
+    rounding,
+)
+from polycore.fitting.equations import RowSizes
+from polycore.fitting.evidence import MOST_TERMS, Directions, Evidence
+from polycore.fitting.factor import Factor
 from polycore.fitting.frame import Frame, choose_frame
 from polycore.fitting.model import Model
-from polycore.fitting.passes import Runner, Summary
-from polycore.fitting.routes import Solution, by_gram, by_rows, by_svd, factor_by_second_gram
-from polycore.kernels.cpu import precise
+from polycore.fitting.passes import Pass, Rows, Runner, Summary
+from polycore.fitting.refinement import Solution, refine
 
-_EPSILON = np.finfo(np.float64).eps
-_SURELY_INDEPENDENT = 0.1 / rounding.LARGEST_NOISE**2  # a Gram matrix's condition number
-_GOAL = 1e-21  # the relative error of fitted values at which refinement stops
-_MOST_REFINEMENTS = 12
-_MANY_ROWS = 5000
+_USUAL_SIZES = 2.0**-100, 2.0**100  # targets and weights beyond these are rescaled
+_TRUSTED_CONDITION = 1e13  # of a Gram matrix, for its smallest eigenvalue to be real
+_MOST_BLUR = 1e-2  # of the faintest direction, from the rounding of copies
+_WIDE_RIDGE = 100  # terms, from which a ridge with fewer rows works in their span
+
+
+class _Problem(NamedTuple):
+    """The rows with their targets and weights divided by powers of two, so that squares fit."""
+
+    run: Runner
+    summary: Summary
+    y_unit: np.ndarray
+    weight_unit: float
+    unscaled: Runner
 
 
 def fit(terms: Basis, alpha: float, run: Runner) -> Model:
@@ -27,73 +51,204 @@ def fit(terms: Basis, alpha: float, run: Runner) -> Model:
     terms.options.check_limits()
     if terms.n_terms == 0:
         raise ValueError(f"{terms} has no terms to fit")
-    summary = run(passes.summarize(terms.n_features, with_moments=alpha > 0))
-    if summary is None:
+    survey = passes.summarize(terms.n_features, with_moments=alpha > 0)
+    if (summary := run(survey)) is None:
         raise ValueError("there is nothing to fit: no rows, or every sample weight is zero")
-    frame = choose_frame(terms, summary)
-    penalty = np.full(terms.n_terms, float(alpha))
-    penalty[: terms.options.include_bias] = 0
-
-    solution = _solve(frame, penalty, summary, run)
-    coef = _refine(frame, penalty, summary, run, solution)
-    if not np.isfinite(coef).all():
-        raise ValueError(
-            "the fit overflowed float64; rescale y or sample_weight, or lower the degree"
+    limits.check_memory(3 * min(terms.n_terms, summary.n_rows) * terms.n_terms, terms.n_terms)
+    problem = _rescaled(survey, summary, run)
+    with np.errstate(all="ignore"):  # whatever overflows fails a check, and takes the next route
+        frame = choose_frame(terms, problem.summary, alpha / problem.weight_unit)
+        if not (np.isfinite(frame.mapping).all() and np.isfinite(frame.penalty).all()):
+            raise limits.OutOfReach(
+                "the inputs' ranges, or alpha beside the weights, are beyond float64; rescale them"
+            )
+        solution, attempt = _solve(frame, problem, alpha > 0)
+        return Model(
+            Basis(**solution.frame.basis.arguments(), domain=solution.frame.domain),
+            solution.coef,
+            len(attempt.degrees),
+            summary.x_range,
+            summary.y_range,
+            wide=solution.wide,
+            row_sizes=_row_sizes(terms, solution, summary, problem),
+            evidence=None if alpha else _evidence(solution, attempt, problem),
         )
-    basis = Basis(**frame.basis.arguments(), domain=frame.domain)
-    return Model(
-        basis, np.concatenate(coef), solution.start.shape[1], summary.x_range, summary.y_range
+
+
+def _rescaled(survey: Pass, summary: Summary, run: Runner) -> _Problem:
+    sizes = np.append(abs(summary.y_range).max(axis=0), summary.w_range[1])
+    is_usual = (sizes == 0) | (_USUAL_SIZES[0] < sizes) & (sizes < _USUAL_SIZES[1])
+    if is_usual.all():
+        return _Problem(run, summary, np.ones(len(sizes) - 1), 1.0, run)
+    units = np.where(is_usual, 1, np.ldexp(0.5, np.frexp(sizes)[1]))
+
+    def scaled(step: Pass) -> Any:
+        return run(step._replace(measure=partial(_measure_scaled, step, units)))
+
+    return _Problem(scaled, scaled(survey), units[:-1], units[-1], run)
+
+
+def _measure_scaled(step: Pass, units: np.ndarray, rows: Rows) -> Any:
+    with np.errstate(under="ignore"):
+        y, w = rows.y / units[:-1], None if rows.w is None else rows.w / units[-1]
+    # A target that underflows must still count as a very small one.
+    y[(y == 0) & (rows.y != 0)] = np.finfo(np.float64).tiny
+    return step.measure(Rows(rows.x, y, w))
+
+
+class _Attempt(NamedTuple):
+    frame: Frame
+    start: Factor | None
+    span: np.ndarray | None  # see `dependence.Structure`
+    degrees: np.ndarray
+    is_settled: np.ndarray  # by term
+    blur: float = 0.0  # of the copies that share in the span
+
+
+def _solve(frame: Frame, problem: _Problem, is_ridge: bool) -> tuple[Solution, _Attempt]:
+    """The solution for the user's targets, and the attempt that led to it."""
+    run, summary = problem.run, problem.summary
+    is_strict = exact.cost(frame, summary) < limits.FEW_WIDE_PRODUCTS
+    for attempt in (_ridge_attempts if is_ridge else _attempts)(frame, summary, run):
+        if not len(attempt.degrees):
+            return _zero(attempt.frame, summary, run, problem.y_unit), attempt
+        finished = factor.finish(attempt.frame, attempt.start, summary.n_rows, run)
+        if finished is None or finished.growth * attempt.blur > _MOST_BLUR:
+            continue
+        solution = refine(attempt.frame, finished, summary, run, is_strict)
+        if solution and (solution := _unscaled(solution, problem.y_unit)):
+            return solution, attempt
+    # The last attempt is one in plain powers.
+    frame, span = attempt.frame, attempt.span
+    return exact.solve(frame, span, summary, problem.unscaled, problem.weight_unit), attempt
+
+
+def _attempts(frame: Frame, summary: Summary, run: Runner) -> Iterator[_Attempt]:
+    start = factor.of_terms(frame, summary, run) if summary.n_rows >= len(frame.free) else None
+    first = _of_every_term(frame, start)
+    if _is_surely_independent(frame, start, summary):
+        yield first
+        structure = dependence.of_independent_terms(frame, run)
+    else:
+        structure = dependence.find(frame, summary.n_rows, run)
+        if structure.span is None and not structure.is_skewed:
+            yield first
+    del first, start
+    powers, span, degrees = structure.powers, structure.span, structure.degrees
+    if span is None:
+        yield _of_every_term(powers, factor.of_terms(powers, summary, run))
+        return
+    is_settled = np.einsum("ij,ij->i", span, span) > 1 - 1e-12
+
+    def shared(blur: float) -> _Attempt:
+        return _Attempt(powers, factor.of_span(powers, span, run), span, degrees, is_settled, blur)
+
+    if structure.copies:
+        # A copy with a share of the coefficients brings its rounding, which skew would magnify.
+        if not (structure.is_skewed or _is_skewed(summary)):
+            yield shared(structure.blur)
+        fewer = dependence.find(frame.without(structure.copies), summary.n_rows, run)
+        if np.array_equal(fewer.degrees, degrees):
+            powers, span = fewer.powers, fewer.span
+    if span is None:
+        start = factor.of_terms(powers, summary, run)
+        yield _Attempt(powers, start, None, degrees, is_settled)
+    else:
+        yield shared(0.0)
+
+
+def _of_every_term(frame: Frame, start: Factor | None) -> _Attempt:
+    is_free = np.zeros(frame.basis.n_terms, bool)
+    is_free[frame.free] = True
+    return _Attempt(frame, start, None, frame.degrees[frame.free], is_free)
+
+
+def _is_skewed(summary: Summary) -> bool:
+    """Whether many rows count for next to nothing beside others, by their targets or weights."""
+    low, high = summary.y_range / 2
+    lightest, heaviest = summary.w_range
+    return (summary.y_typical < 2e-3 * (high - low)).any() or lightest < 1e-12 * heaviest
+
+
+def _is_surely_independent(frame: Frame, start: Factor | None, summary: Summary) -> bool:
+    """Whether the faintest direction is far above what rounding the inputs could make."""
+    if start is None or not start.condition < _TRUSTED_CONDITION:
+        return False
+    sizes = start.sizes[frame.free]
+    faintest = sizes.min() / np.sqrt(summary.weight) / start.growth
+    radius = rounding.widest_radius(summary.x_range[:, frame.varies])
+    return faintest > frame.basis.options.highest * radius
+
+
+def _ridge_attempts(frame: Frame, summary: Summary, run: Runner) -> Iterator[_Attempt]:
+    n_terms = frame.basis.n_terms
+    if len(frame.free) < max(2 * summary.n_rows, _WIDE_RIDGE):
+        yield _of_every_term(frame, factor.of_terms(frame, summary, run))
+        return
+    # The penalized coefficients are a combination of the rows, each over its penalty.
+    limits.check_memory(8 * summary.n_rows * n_terms, n_terms)
+    penalized, others = (frame.free[(frame.penalty[frame.free] > 0) == is_so] for is_so in (1, 0))
+    rows = frame.terms(run(passes.sample(summary.n_rows, frame.basis.n_features)))[:, penalized]
+    block = np.linalg.qr((rows * (frame.penalty.max() / frame.penalty[penalized])).T)[0]
+    span = np.zeros((n_terms, len(others) + block.shape[1]))
+    span[others, : len(others)], span[penalized, len(others) :] = np.eye(len(others)), block
+    yield _of_every_term(frame, factor.of_span(frame, span, run))
+
+
+def _zero(frame: Frame, summary: Summary, run: Runner, y_unit: np.ndarray) -> Solution:
+    """For terms that are 0 in every row."""
+    k, n_terms = len(y_unit), frame.basis.n_terms
+    norms = np.sqrt(run(passes.gram(frame.design, frame.width)).diagonal()[n_terms:]) * y_unit
+    directions, coef = Directions(np.empty((n_terms, 0))), np.zeros((2 * k, n_terms))
+    return Solution(
+        frame, coef, None, directions, 0.0, coef[:k, :0], norms, norms, summary.y_typical * y_unit
     )
 
 
-def _solve(frame: Frame, penalty: np.ndarray, summary: Summary, run: Runner) -> Solution:
-    noise_levels = cache(partial(rounding.noise_levels, frame, run))
-    is_tall = summary.n_rows >= frame.is_free.sum() > 0
-    if is_tall:
-        with np.errstate(all="ignore"):  # whatever overflows here is left to QR
-            if products.pays(frame, summary.n_rows):
-                gram = products.gram(frame, run)
-            else:
-                gram = run(passes.gram(frame.design, frame.width))[: frame.basis.n_terms]
-            solution = by_gram(frame, penalty, gram)
-        if solution is not None and (
-            solution.condition < _SURELY_INDEPENDENT
-            or solution.condition * max(noise_levels(), default=0) ** 2 < 0.1
-        ):
-            return solution
-    if is_tall and not penalty.any() and summary.n_rows > _MANY_ROWS and np.isfinite(gram).all():
-        factor = factor_by_second_gram(frame, gram, run)
-    else:
-        factor = run(passes.triangle(frame.design, frame.width))
-    if not is_tall and not penalty.any():
-        with np.errstate(all="ignore"):
-            solution = by_rows(frame, factor)
-        if solution.condition < _SURELY_INDEPENDENT and np.isfinite(solution.start).all():
-            return solution
-    return by_svd(frame, penalty, factor, noise_levels, run)
+def _unscaled(solution: Solution, unit: np.ndarray) -> Solution | None:
+    """In the targets' own units; None if double-double cannot hold that."""
+    if (unit == 1).all():
+        return solution
+    coef = solution.coef * np.tile(unit, 2)[:, None]
+    wide = None
+    if not (coef / np.tile(unit, 2)[:, None] == solution.coef).all():
+        if solution.frame.basis.options.family != "power":
+            return None
+        values, digits = decimals.from_pairs(solution.coef)
+        with decimals.precision(digits):
+            wide = decimals.Wide(values * decimals.from_floats(unit)[:, None], digits)
+    return solution._replace(
+        coef=coef,
+        wide=wide,
+        components=solution.components * unit[:, None],
+        residual_norm=solution.residual_norm * unit,
+        target_norm=solution.target_norm * unit,
+        smallest=solution.smallest * unit,
+    )
 
 
-def _refine(
-    frame: Frame, penalty: np.ndarray, summary: Summary, run: Runner, solution: Solution
-) -> precise.Pair:
-    intercept = np.zeros((len(frame.y_center), len(penalty)))
-    intercept[:, 0] = frame.y_center
-    coef = precise.exact_sum(*precise.add(solution.coefficients(solution.start), (intercept, 0)))
-    # About how much of the error a step leaves.
-    contraction = solution.condition * _EPSILON / max(solution.start.shape[1], 1)
-    # Steps are measured by how far they move the fitted values, beside the targets' spread.
-    spread = (summary.y_range[1] / 2 - summary.y_range[0] / 2) * np.sqrt(summary.weight)
-    unit = np.where(spread > 0, spread, abs(summary.y_range[0]) + np.finfo(np.float64).tiny)
-    last_size = np.inf
-    for _ in range(_MOST_REFINEMENTS):
-        measure = partial(frame.gradient, np.concatenate(coef))
-        gradient = run(passes.gradient(measure, frame.basis.n_features))
-        step = solution.project(precise.exact_sum(*precise.add(gradient, (-penalty * coef[0], 0))))
-        size = (abs(step).max(axis=1, initial=0) / unit).max()
-        if not size < last_size:
-            break
-        coef = precise.exact_sum(*precise.add(coef, solution.coefficients(step)))
-        if size * max(contraction, size / min(last_size, 1)) < _GOAL or size > last_size / 2:
-            break
-        last_size = size
-    return coef
+def _row_sizes(terms: Basis, solution: Solution, summary: Summary, problem: _Problem) -> RowSizes:
+    # Rows below the residuals are judged beside those, or where these are only rounding, beside the
+    # targets that were rounded.
+    is_exact = solution.residual_norm < 1e-13 * solution.target_norm
+    floor = solution.residual_norm / np.sqrt(problem.summary.weight) * np.where(is_exact, 1e11, 1)
+    floor = np.maximum(solution.smallest, np.minimum(floor, summary.y_typical))
+    ratios = None
+    if _is_skewed(summary):
+        ratios = problem.unscaled(equations.largest_ratios(terms, floor))
+    return RowSizes(floor, summary.y_typical, ratios)
+
+
+def _evidence(solution: Solution, attempt: _Attempt, problem: _Problem) -> Evidence:
+    n_rows, degrees = problem.summary.n_rows, attempt.degrees
+    is_kept = n_rows > len(degrees) and solution.frame.basis.n_terms <= MOST_TERMS
+    return Evidence(
+        n_rows,
+        problem.weight_unit,
+        solution.residual_norm,
+        degrees,
+        solution.components * (degrees > 0),
+        attempt.is_settled,
+        solution.error,
+        solution.directions if is_kept else None,
+    )

@@ -4,12 +4,14 @@ The least-squares solver refines its answer with it. Coefficients are (2k, P): t
 polynomials, then their low parts. Values come back the same way, as (n, 2k).
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
+import numba
 import numpy as np
 
+from polycore.kernels.cpu import disk_cache
 from polycore.kernels.cpu.builds import Build, Role, Sweep
-from polycore.kernels.cpu.simd.lanes import fused
+from polycore.kernels.cpu.simd.lanes import fused, infinite_at_zero, larger_size, lesser
 from polycore.kernels.cpu.simd.pointers import advance, broadcast, smaller
 from polycore.kernels.cpu.simd.transfer import read, write
 from polycore.kernels.cpu.slots import clear, compiled, read_inputs, silence_padding
@@ -53,13 +55,15 @@ def _fill(high: Any, low: Any, x: Any, row: int, rows: int, tables: Tables) -> N
         )
     for at in range(tables.recurrence_start, tables.helpers_start):
         step = tables.steps[at]
-        # Exact for plain powers and Chebyshev's, the solver's two families.
         growth, decay = tables.recurrence[step.degree, 0], -tables.recurrence[step.degree, 1]
         for i in range(step.length):
             t, last, before = step.left + i, step.right + i, step.before + i * (step.degree > 2)
             a, b = _multiply((high[t], low[t]), (high[last], low[last]))
-            if decay != 0:
+            if decay == -1:  # then growth is 1 or 2, and these products are exact
                 a, b = add((a * growth, b * growth), (high[before] * decay, low[before] * decay))
+            elif decay != 0:
+                older = _multiply((high[before], low[before]), (decay, 0.0))
+                a, b = add(_multiply((a, b), (growth, 0.0)), older)
             high[slot], low[slot] = exact_sum(a, b)
             slot += 1
     for at in range(tables.helpers_start, tables.end):
@@ -74,7 +78,7 @@ def _fill(high: Any, low: Any, x: Any, row: int, rows: int, tables: Tables) -> N
 def evaluate_precisely(
     high: Any, directions: None, operands: Any, tables: Tables, share: Any
 ) -> None:
-    """Writes the values to `out`; or, given y, each lane's (w * (y - values)).T @ terms to `sums`.
+    """Writes the values to `out`; or, given y, each lane's `Residuals` to `sums`.
 
     An empty w stands for ones.
     """
@@ -85,7 +89,10 @@ def evaluate_precisely(
     values = advance(terms_low, n_terms)
     targets, weight = advance(values, 2 * k), advance(values, 4 * k)
     totals, zero = advance(weight, 1), broadcast(high, 0.0)
+    squares, least = advance(totals, 2 * k * n_terms), advance(totals, 2 * k * (n_terms + 1))
     clear(totals, sums.shape[2])
+    for i in range(2 * k if y.size else 0):
+        least[i] = broadcast(high, np.inf)
     for row in range(start, stop, TILE_ROWS):
         rows = smaller(TILE_ROWS, stop - row)
         _fill(high, low, x, row, rows, tables)
@@ -104,9 +111,18 @@ def evaluate_precisely(
         weight[0] = broadcast(high, 1.0)
         if w.size:
             read(w, row, rows, 0, 1, weight)
+        silence_padding(targets, k, rows)
+        silence_padding(weight, 1, rows)
         for output in range(k):
-            a, b = exact_sum(targets[output], values[output] * -1.0)
-            residual = _multiply(exact_sum(a, b - values[k + output]), (weight[0], zero))
+            target = targets[output]
+            a, b = exact_sum(target, values[output] * -1.0)
+            a, b = exact_sum(a, b - values[k + output])
+            residual = _multiply((a, b), (weight[0], zero))
+            squares[output] = fused(residual[0], a, squares[output])
+            squares[k + output] = fused(target * weight[0], target, squares[k + output])
+            size = infinite_at_zero(target, larger_size(larger_size(zero, target), values[output]))
+            least[output] = lesser(least[output], size)
+            least[k + output] = lesser(least[k + output], size * weight[0] * size)
             own, own_low = (
                 advance(totals, output * n_terms),
                 advance(totals, (k + output) * n_terms),
@@ -130,11 +146,41 @@ def precise_values(plan: Plan, mapping: np.ndarray, x: np.ndarray, coef: np.ndar
     return out
 
 
-def precise_gradient(
-    plan: Plan, mapping: np.ndarray, x: np.ndarray, coef: np.ndarray, y: np.ndarray, w: np.ndarray
-) -> np.ndarray:
-    """Shares of (w * (y - values)).T @ terms, shaped (shares, *coef.shape)."""
-    return _run_precise(plan, mapping, x, coef, y, w, np.empty((0, 0))).reshape(-1, *coef.shape)
+class Residuals(NamedTuple):
+    """Sums over rows, for each target. A row's size is the larger of its target and its value."""
+
+    gradient: Pair  # (w * residuals).T @ terms
+    squares: np.ndarray  # weighted, of the residuals
+    target_squares: np.ndarray
+    smallest: np.ndarray  # of the sizes of the rows whose target is not 0
+    smallest_weighted: np.ndarray  # of their weighted squares
+
+    def merge(self, other: "Residuals") -> "Residuals":
+        with np.errstate(all="ignore"):
+            sums, least = map(np.add, self[1:3], other[1:3]), map(np.minimum, self[3:], other[3:])
+            return Residuals._make([add(self.gradient, other.gradient), *sums, *least])
+
+
+def residuals(
+    plan: Plan,
+    mapping: np.ndarray,
+    coef: np.ndarray,
+    x: np.ndarray,
+    y: np.ndarray,
+    w: np.ndarray | None,
+) -> Residuals:
+    """How the polynomials miss y, (n, k), under the weights w, (n, 1)."""
+    k = len(coef) // 2
+    lanes = _run_precise(plan, mapping, x, coef, y, x[:0] if w is None else w, np.empty((0, 0)))
+    lanes = lanes.reshape(-1, lanes.shape[2])
+    high, low = lanes[:, : coef.size].reshape(-1, 2, k, plan.n_terms).swapaxes(0, 1)
+    with np.errstate(all="ignore"):
+        while half := len(high) // 2:
+            ends = high[-half:], low[-half:]
+            high, low = high[:-half], low[:-half]
+            high[:half], low[:half] = add((high[:half], low[:half]), ends)
+        squares, least = lanes[:, -4 * k : -2 * k].sum(axis=0), lanes[:, -2 * k :].min(axis=0)
+    return Residuals((high[0], low[0]), squares[:k], squares[k:], least[:k], least[k:])
 
 
 def _run_precise(
@@ -145,7 +191,7 @@ def _run_precise(
     y: np.ndarray,
     *rest: np.ndarray,
 ) -> np.ndarray:
-    n_sums = coef.size if y.size else 0
+    n_sums = coef.size + 2 * len(coef) if y.size else 0
     values = 2 * (plan.n_slots + plan.n_terms) + 2 * len(coef) + 1 + n_sums
     cost = RowCost(2 * len(coef), values)
     build = Build(_EVALUATE, plan, cost, _FLOAT64, _FLOAT64, TILE_ROWS)
@@ -153,3 +199,15 @@ def _run_precise(
     sums = np.empty((build.count_workers(x), build.rows, n_sums))
     build.run(None, (), (x, np.ascontiguousarray(coef), y, *rest, sums), len(sums))
     return sums
+
+
+@numba.njit(nogil=True)
+def all_reach(values: np.ndarray, floor: float) -> bool:
+    """Whether every value of a contiguous array is finite, and at least this large in size."""
+    count = 0
+    for value in values.flat:
+        count += (abs(value) >= floor) & (abs(value) < np.inf)
+    return count == values.size
+
+
+disk_cache.enable(all_reach)

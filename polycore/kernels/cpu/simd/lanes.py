@@ -89,6 +89,15 @@ def _emit_times_unless_either_is_zero(builder: Any, first: Any, second: Any) -> 
     return builder.select(is_zero, second, _emit_times_unless_zero(builder, first, second))
 
 
+def _emit_lesser(builder: Any, first: Any, second: Any) -> Any:
+    return builder.select(builder.fcmp_ordered("<", second, first), second, first)
+
+
+def _emit_infinite_at_zero(builder: Any, flag: Any, value: Any) -> Any:
+    is_zero = builder.fcmp_ordered("==", flag, flag.type(None))
+    return builder.select(is_zero, value.type(float("inf")), value)
+
+
 def _emit_larger_size(builder: Any, size: Any, value: Any) -> Any:
     for candidate in (value, builder.fneg(value)):
         size = builder.select(builder.fcmp_ordered(">", candidate, size), candidate, size)
@@ -100,6 +109,9 @@ times_unless_zero = _elementwise(_emit_times_unless_zero)
 times_unless_either_is_zero = _elementwise(_emit_times_unless_either_is_zero)
 # max(size, abs(value))
 larger_size = _elementwise(_emit_larger_size)
+lesser = _elementwise(_emit_lesser)
+# value, or infinity where flag is 0
+infinite_at_zero = _elementwise(_emit_infinite_at_zero)
 # The only relaxed arithmetic: `plus(total, times(a, b))` may fuse, and sum in any fixed order.
 times = _elementwise(lambda builder, a, b: builder.fmul(a, b, flags=["contract"]))
 plus = _elementwise(lambda builder, a, b: builder.fadd(a, b, flags=["contract", "reassoc"]))
