@@ -1,6 +1,6 @@
 """The version of what users store: constructor arguments and learned values, never tables."""
 
-FORMAT = 1
+FORMAT = 2
 
 
 def check_format(version: int, stored: str) -> None:
