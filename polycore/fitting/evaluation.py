@@ -159,7 +159,8 @@ class Polynomials:
                 return (slopes @ shares.T).T
             floors = np.array([((slopes * share) @ slopes.T).toarray() for share in shares])
             curved = sparse.csr_array((growth**2 * (exponents > 1), (inputs, terms)), shape)
-            floors[:, *np.diag_indices(plan.n_features)] = (curved @ shares.T).T
+            every = np.arange(plan.n_features)
+            floors[:, every, every] = (curved @ shares.T).T
             return floors
 
     @cached_property
@@ -214,4 +215,4 @@ def _reaches(values: np.ndarray, floors: np.ndarray) -> np.ndarray:
 
 def _any(flags: np.ndarray) -> np.ndarray:
     """Along the rows. NumPy takes several times as long to reduce a single column."""
-    return flags[:, 0] if flags.shape[1] == 1 else flags.any(axis=1)
+    return flags[:, 0] if flags.shape[1] == 1 else np.logical_or.reduce(flags, axis=1)

@@ -33,7 +33,8 @@ class _Sums(NamedTuple):
     smallest: np.ndarray  # (k,) floats: of the targets that are not 0
 
     def merge(self, other: "_Sums") -> "_Sums":
-        return _Sums(*map(np.add, self[:3], other[:3]), np.minimum(self.smallest, other.smallest))  # type: ignore[call-arg]
+        sums = map(np.add, self[:3], other[:3])
+        return _Sums._make([*sums, np.minimum(self.smallest, other.smallest)])
 
 
 def cost(frame: Frame, summary: Summary) -> float:
@@ -62,8 +63,8 @@ def solve(
         table[i, j] = table[j, i] = places.setdefault(
             tuple(sorted(terms[i] + terms[j])), len(places)
         )
-    bases = [Basis(frame.basis.n_features, terms=each) for each in (terms, list(places))]
-    measure = partial(_measure, *bases, frame.mapping[:2], weight_unit)
+    own, products = (Basis(frame.basis.n_features, terms=each) for each in (terms, list(places)))
+    measure = partial(_measure, own, products, frame.mapping[:2], weight_unit)
     sums = run(Pass("exact sums", measure, _Sums.merge, max(_TILE_VALUES // len(places), 128)))
 
     digits = 2 * _SPARE_DIGITS
@@ -143,10 +144,12 @@ def _solve_in(
     every[free] = directions
     coef, wide_directions = Wide(components @ every.T, digits), Wide(every.T, digits)
     high, low = np.split(decimals.to_pairs(wide_directions).T, 2, axis=1)
-    norms = root(np.array([squares - (components**2).sum(axis=1), squares]))
+    residual_norm, target_norm = (
+        root(each).astype(float) for each in (squares - (components**2).sum(axis=1), squares)
+    )
     return Solution(
         frame, decimals.to_pairs(coef), coef, Directions(high, low, wide_directions), 0.0,
-        components.astype(float), *norms.astype(float), sums.smallest,
+        components.astype(float), residual_norm, target_norm, sums.smallest,
     )  # fmt: skip
 
 

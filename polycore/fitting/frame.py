@@ -69,10 +69,13 @@ class Frame(NamedTuple):
         """The frame of plain powers of (x - center) / scale, for inputs that can be shifted."""
         center = center * self.can_shift
         domain = domains.widened(center - scale, center + scale)
-        basis = Basis(**self.basis.arguments() | {"family": "power"})
-        return self._replace(
-            basis=basis, domain=domain, mapping=domains.mapping(*domain, np.float64)
-        )
+        mapping = domains.mapping(*domain, np.float64)
+        return self._replace(basis=self.plain_powers(), domain=domain, mapping=mapping)
+
+    def plain_powers(self) -> Basis:
+        arguments = self.basis.arguments()
+        arguments["family"] = "power"
+        return Basis(**arguments)
 
     def without(self, inputs: list[int]) -> "Frame":
         """The frame in which the terms that hold these inputs stay 0."""

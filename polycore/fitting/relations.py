@@ -34,7 +34,7 @@ class _Dependence(NamedTuple):
 
 def float_relations(frame: Frame, columns: Columns, x: np.ndarray) -> Relations | None:
     """Pivoted QR, a degree at a time, of rows and columns that are scaled to like sizes."""
-    basis = Basis(**frame.basis.arguments() | {"family": "power"})
+    basis = frame.plain_powers()
     t, radii = columns.mapped(x)
     signs = np.random.default_rng(0).standard_normal(t.shape)
     design = basis.expand(columns.linked(t))

@@ -140,13 +140,13 @@ def _attempts(frame: Frame, summary: Summary, run: Runner) -> Iterator[_Attempt]
         return
     is_settled = np.einsum("ij,ij->i", span, span) > 1 - 1e-12
 
-    def shared(blur: float) -> _Attempt:
+    def shared(span: np.ndarray, blur: float) -> _Attempt:
         return _Attempt(powers, factor.of_span(powers, span, run), span, degrees, is_settled, blur)
 
     if structure.copies:
         # A copy with a share of the coefficients brings its rounding, which skew would magnify.
         if not (structure.is_skewed or _is_skewed(summary)):
-            yield shared(structure.blur)
+            yield shared(span, structure.blur)
         fewer = dependence.find(frame.without(structure.copies), summary.n_rows, run)
         if np.array_equal(fewer.degrees, degrees):
             powers, span = fewer.powers, fewer.span
@@ -154,7 +154,7 @@ def _attempts(frame: Frame, summary: Summary, run: Runner) -> Iterator[_Attempt]
         start = factor.of_terms(powers, summary, run)
         yield _Attempt(powers, start, None, degrees, is_settled)
     else:
-        yield shared(0.0)
+        yield shared(span, 0.0)
 
 
 def _of_every_term(frame: Frame, start: Factor | None) -> _Attempt:

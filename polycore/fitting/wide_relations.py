@@ -97,7 +97,7 @@ def _eliminate(
 ) -> tuple[list[int], dict[int, np.ndarray], dict[int, np.ndarray]]:
     """The terms that are kept, and the relations of the others to them: exact, and rounded."""
     n_terms = terms.values.shape[1]
-    weights = 1 / np.maximum(abs(terms.values).max(axis=1), terms.zero)
+    weights = 1 / abs(terms.values).max(axis=1, initial=terms.zero)
     rest, combinations = terms.values * weights[:, None], np.eye(n_terms, dtype=object) * Decimal(1)
     blurs = np.full(n_terms, terms.zero * len(rest))
     for held, change in terms.changes:
@@ -120,7 +120,7 @@ def _eliminate(
             later = free[at + 1 :]
             parts = residual @ rest[:, later] / size**2
             rest[:, later] -= np.outer(residual, parts)
-            combinations[np.ix_(kept, later)] -= np.outer(relation[kept], parts)
+            combinations[np.ix_(np.array(kept), later)] -= np.outer(relation[kept], parts)
     return kept, exact, rounded
 
 
