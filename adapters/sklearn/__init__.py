@@ -6,5 +6,11 @@ with requires("sklearn"):
     from polycore.adapters.sklearn.features import PolynomialFeatures
     from polycore.adapters.sklearn.fitted import CoefficientWarning
     from polycore.adapters.sklearn.regressor import PolynomialRegressor
+    from polycore.adapters.sklearn.selector import SparsePolynomialRegressor
 
-__all__ = ["CoefficientWarning", "PolynomialFeatures", "PolynomialRegressor"]
+__all__ = [
+    "CoefficientWarning",
+    "PolynomialFeatures",
+    "PolynomialRegressor",
+    "SparsePolynomialRegressor",
+]

@@ -1,0 +1,144 @@
+"""`SparsePolynomialRegressor` for equations: exactly the true terms, in any units and any noise."""
+
+import tracemalloc
+from functools import cache
+
+import dask.array as da
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from numpy.testing import assert_allclose
+
+from benchmarks.functions import SYSTEMS, chosen_terms
+from polycore.adapters import dask
+from polycore.adapters.sklearn import SparsePolynomialRegressor
+from tests import oracle
+
+LORENZ = SYSTEMS["Lorenz"]
+
+
+def find(x, y, degree=None, sample_weight=None, **options):
+    return SparsePolynomialRegressor(degree, family="power", **options).fit(x, y, sample_weight)
+
+
+@cache
+def exact(name, n):
+    return SYSTEMS[name].sample(n, seed=0, noise=0)
+
+
+def noisy(values, share, seed=0):
+    random = np.random.default_rng(seed)
+    return values + share * values.std(axis=0) * random.standard_normal(values.shape)
+
+
+@pytest.mark.parametrize("name", SYSTEMS)
+@pytest.mark.parametrize("units", [(1e-3, 1e-3), (1e3, 1e3), (1e-3, 1e3)])
+def test_chaotic_systems_in_any_units(name, units):
+    system, (x, y) = SYSTEMS[name], exact(name, 3000)
+    scales = np.geomspace(*units, x.shape[1])
+    model = find(x * scales, noisy(y, 0.01) * scales, system.degree)
+    assert chosen_terms(model) == system.terms
+
+
+def test_the_lorenz_equations_as_text_with_no_settings():
+    assert find(*exact("Lorenz", 3000)).equation().splitlines() == [
+        "y0 = -10 x0 + 10 x1",
+        "y1 = 28 x0 - x1 - x0 x2",
+        "y2 = -2.66667 x2 + x0 x1",
+    ]
+
+
+@pytest.mark.parametrize("kind", ["in proportion", "outliers", "float32", "states", "repeated"])
+def test_other_kinds_of_noise_add_no_terms(kind):
+    (x, y), random = exact("Lorenz", 10_000), np.random.default_rng(1)
+    x, y = {
+        "in proportion": (x, y + 2e-4 * y * x[:, :1] ** 2 * random.standard_normal(y.shape)),
+        "outliers": (x, y + 0.2 * random.standard_t(2, y.shape)),
+        "float32": (x.astype(np.float32), y.astype(np.float32)),
+        "states": (noisy(x, 0.01), y),
+        "repeated": (np.tile(x[::5], (20, 1)), np.tile(noisy(y[::5], 0.01), (20, 1))),
+    }[kind]
+    assert chosen_terms(find(x, y, 5)) == LORENZ.terms
+
+
+@pytest.mark.parametrize("n", [8, 40, 2000])
+def test_pure_noise_has_no_terms(n):
+    random = np.random.default_rng(n)
+    model = find(random.uniform(0, 1, (n, 3)), random.standard_normal((n, 30)), 4)
+    assert not any(chosen_terms(model))
+
+
+@settings(max_examples=40)
+@given(
+    st.sets(st.sampled_from(oracle.list_terms(3, 4, include_bias=True)), min_size=1, max_size=6),
+    st.sampled_from([0, 1e-9, 1e-4]),
+    st.sampled_from([-1, 0, 1]),
+)
+def test_any_sparse_polynomial_with_its_least_squares_coefficients(terms, share, low):
+    random = np.random.default_rng(len(terms))
+    x = random.uniform(low, 3, (400, 3))
+    values = oracle.expand(x, terms=sorted(terms))
+    y = values @ random.choice([-2, -1, 0.5, 3], len(terms)) + share * random.standard_normal(400)
+    model = find(x, y, 4)
+    assert chosen_terms(model) == [terms]
+    oracle.assert_close(model.predict(x), values @ np.linalg.lstsq(values, y)[0])
+
+
+def test_enough_rows_find_a_term_far_below_the_noise():
+    random = np.random.default_rng(0)
+    x = random.uniform(-1, 1, (200_000, 1))
+    y = x[:, 0] - 0.05 * x[:, 0] ** 3 + 0.3 * random.standard_normal(len(x))
+    assert find(x, y, 3).terms_ == [(0,), (0, 0, 0)]
+
+
+def test_inputs_far_from_zero_or_over_many_decades():
+    years = np.arange(2000.0, 2030)[:, None]
+    assert find(years, (years[:, 0] - 2010) ** 2).equation() == "y = 4040100 - 4020 x0 + x0^2"
+    x = np.logspace(0, 6, 13)[:, None]
+    y = 1 + x[:, 0] + x[:, 0] ** 3
+    model = find(x, y, 4, sample_weight=y**-2)
+    assert chosen_terms(model) == [{(), (0,), (0, 0, 0)}]
+    assert_allclose(model.predict(x), y, rtol=1e-10)
+
+
+def test_of_terms_that_the_data_cannot_tell_apart_the_lowest_is_chosen():
+    random = np.random.default_rng(0)
+    flag, angle = random.integers(0, 2, 300), random.uniform(0, 6, 300)
+    x = np.column_stack([flag, np.zeros(300), np.full(300, 5), np.cos(angle), np.sin(angle)])
+    y = np.column_stack([1 + 2 * flag, flag * x[:, 4] ** 2])
+    assert chosen_terms(find(x, noisy(y, 0.01), 4)) == [{(), (0,)}, {(0, 4, 4)}]
+
+
+def test_fewer_rows_than_candidates():
+    x = np.random.default_rng(0).standard_normal((60, 10))
+    y = x[:, 0] * x[:, 3] - 2 * x[:, 7] + x[:, 2] ** 2 * x[:, 9]
+    assert find(x, noisy(y, 0.01), 3).terms_ == [(7,), (0, 3), (2, 2, 9)]
+
+
+def test_the_error_is_that_of_leaving_each_row_out():
+    random = np.random.default_rng(0)
+    x, w = random.uniform(1, 2, (50, 2)), random.uniform(1, 3, 50) * 1e6
+    y = noisy(x[:, 0] ** 2 - x[:, 1], 0.01)
+    model = find(x, y, 2, sample_weight=w)
+    assert chosen_terms(model) == [{(1,), (0, 0)}]
+    design, errors = oracle.expand(x, terms=model.terms_) * np.sqrt(w)[:, None], []
+    for row, target in enumerate(targets := y * np.sqrt(w)):
+        coef = np.linalg.lstsq(np.delete(design, row, 0), np.delete(targets, row))[0]
+        errors.append((target - design[row] @ coef) ** 2)
+    assert model.loo_error_ == pytest.approx(sum(errors) / w.sum(), rel=1e-9)
+
+
+def test_rows_are_streamed_on_dask_too():
+    x, y = LORENZ.sample(200_000, seed=0)
+    model = find(x[:50], y[:50], 5)  # compiling allocates too
+    tracemalloc.start()
+    model.fit(x, y)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < len(x) * 56 * 8 / 10
+    lazy = da.from_array(x, (70_000, -1)), da.from_array(y, (45_000, -1))
+    other = dask.fit(SparsePolynomialRegressor(5, family="power"), *lazy)
+    assert chosen_terms(other) == chosen_terms(model) == LORENZ.terms
+    assert_allclose(other.coef_, model.coef_, rtol=1e-10)
+    assert_allclose(other.loo_error_, model.loo_error_, rtol=1e-10)

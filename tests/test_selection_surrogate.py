@@ -1,0 +1,247 @@
+"""`SparsePolynomialRegressor` as a surrogate: its accuracy, its error estimate, and its result."""
+
+import pickle
+import tracemalloc
+
+import dask.array as da
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from numpy.testing import assert_allclose, assert_array_equal
+
+from benchmarks.functions import FUNCTIONS
+from polycore.adapters import dask
+from polycore.adapters.sklearn import PolynomialFeatures, SparsePolynomialRegressor
+from polycore.adapters.torch import PolynomialExpansion
+from tests import oracle
+from tests.oracle import assert_close
+from tests.processes import run_python
+
+
+def uniform(n, d, seed=0):
+    return np.random.default_rng(seed).uniform(-1, 1, (n, d))
+
+
+def noise(n, seed=0):
+    return np.random.default_rng(seed + 1000).standard_normal(n)
+
+
+def relative_error(model, x, y):
+    return np.sqrt(np.mean((model.predict(x) - y) ** 2)) / y.std()
+
+
+def test_check_estimator():
+    run_python(
+        """
+        from sklearn.utils.estimator_checks import check_estimator
+        from polycore.adapters.sklearn import SparsePolynomialRegressor
+        for family in "legendre", "hermite", "power":
+            for result in check_estimator(SparsePolynomialRegressor(family=family), on_fail=None):
+                assert result["status"] == "passed", result
+        """,
+        SCIPY_ARRAY_API="1",
+    )
+
+
+@pytest.mark.parametrize("family", ["legendre", "chebyshev", "hermite"])
+@pytest.mark.parametrize("degree", [None, 7])
+def test_an_exact_polynomial_gives_its_own_terms(family, degree):
+    terms, coef = [(1,), (0, 3), (2, 2, 2), (0, 1, 4, 4), (2,) * 7], [2, -1, 0.5, 0.25, 1e-4]
+    options = {"family": family, "domain": (2, 8)}
+    x = 5 + 3 * (noise((150, 5)) if family == "hermite" else uniform(150, 5))
+    y = 3 + oracle.expand(x, terms=terms, **options) @ coef
+    model = SparsePolynomialRegressor(degree, **options).fit(x, y)
+    assert model.terms_ == terms
+    assert_allclose([model.intercept_, *model.coef_], [3, *coef], rtol=1e-9)
+    assert_close(
+        model.gradient(x), np.einsum("npd,p->nd", oracle.jacobian(x, terms=terms, **options), coef)
+    )
+    hessians = oracle.hessian(x, terms=terms, **options)
+    assert_close(model.hessian(x), np.einsum("npij,p->nij", hessians, coef))
+
+
+# Each bound is about the best that OpenTURNS or a lasso reaches on the usual candidates.
+@pytest.mark.parametrize(
+    ("name", "n", "bound"),
+    [
+        ("Ishigami", 200, 1e-9),
+        ("borehole", 200, 2e-3),
+        ("Morris", 500, 0.24),
+        ("piston", 200, 0.05),
+    ],
+)
+def test_standard_functions_need_no_settings(name, n, bound):
+    model = SparsePolynomialRegressor().fit(*FUNCTIONS[name].sample(n, seed=7))
+    assert relative_error(model, *FUNCTIONS[name].sample(2000, seed=8)) < bound
+
+
+@pytest.mark.parametrize(
+    ("name", "n", "noise_share"),
+    [("borehole", 100, 0), ("Sobol's g", 150, 0), ("Friedman", 100, 0.2), ("Morris", 100, 0)],
+)
+def test_the_error_estimate_holds_on_new_rows(name, n, noise_share):
+    function, ratios = FUNCTIONS[name], []
+    new_x, new_y = function.sample(3000, seed=99)
+    deviation = noise_share * new_y.std()
+    for seed in range(7):
+        x, y = function.sample(n, seed)
+        model = SparsePolynomialRegressor().fit(x, y + deviation * noise(n, seed))
+        error = np.mean((model.predict(new_x) - new_y) ** 2) + deviation**2
+        ratios.append(model.loo_error_ / error)
+    assert 0.9 < np.median(ratios) < 5
+
+
+def test_pure_noise_gives_next_to_no_terms_and_its_own_variance():
+    fits = [SparsePolynomialRegressor().fit(uniform(80, 30, s), noise(80, s)) for s in range(9)]
+    assert np.median([len(model.terms_) for model in fits]) == 0
+    assert 0.85 < np.mean([model.loo_error_ for model in fits]) < 1.2
+
+
+def test_repeated_rows_do_not_flatter_the_estimate():
+    x, y = uniform(60, 4), noise(60)
+    once = SparsePolynomialRegressor().fit(x, y)
+    again = SparsePolynomialRegressor().fit(np.tile(x, (5, 1)), np.tile(y, 5))
+    assert (again.terms_, again.loo_error_) == (once.terms_, once.loo_error_)
+
+
+def test_interactions_with_no_lower_term_among_millions_of_candidates():
+    x, terms = uniform(1000, 100), [(3, 17, 41, 99), (8, 20, 64, 65)]
+    y = oracle.expand(x, terms=terms).sum(axis=1) + 0.02 * noise(1000)
+    SparsePolynomialRegressor().fit(x[:20], y[:20])  # compiling allocates too
+    tracemalloc.start()
+    model = SparsePolynomialRegressor(4).fit(x, y)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert model.terms_ == terms
+    assert peak < 100e6
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"degree": 3},
+        {"degree": 6, "q_norm": 0.6},
+        {"degree": 11, "q_norm": 0.8},  # too many to list
+        {"degree": 11, "max_interaction": 3},
+    ],
+)
+def test_terms_stay_within_the_candidates(options):
+    x = uniform(300, 7)
+    model = SparsePolynomialRegressor(**options).fit(x, np.cos(x @ np.linspace(1, 0.2, 7)))
+    assert len(model.terms_) > 10
+    assert set(model.terms_) <= set(oracle.list_terms(7, **options))
+
+
+def test_candidates_grow_further_in_the_inputs_that_matter():
+    x = uniform(400, 30)
+    model = SparsePolynomialRegressor().fit(x, np.sin(9 * x[:, 7]) + x[:, 7] * x[:, 21])
+    assert {column for term in model.terms_ for column in term} == {7, 21}
+    assert max(map(len, model.terms_)) > 20
+
+
+def test_terms_serve_any_layer_and_each_target_has_its_own():
+    x = uniform(120, 3) + np.array([0, 10, 2000])
+    y = np.column_stack([np.exp(x[:, 0]), x[:, 1] * x[:, 2], np.full(120, 7.0)])
+    model = SparsePolynomialRegressor().fit(x, y)
+    alone = [SparsePolynomialRegressor().fit(x, target) for target in y.T]
+    assert set(model.terms_) == {term for each in alone for term in each.terms_}
+    assert_array_equal(model.loo_error_, [each.loo_error_ for each in alone])
+    assert (alone[2].terms_, alone[2].equation()) == ([], "y = 7")
+    options = {"terms": model.terms_, "family": "legendre", "domain": model.domain_}
+    for terms in (
+        PolynomialExpansion(3, **options)(torch.from_numpy(x)).numpy(),
+        PolynomialFeatures(**options).fit_transform(x)[:, 1:],
+    ):
+        assert_allclose(terms @ model.coef_.T + model.intercept_, y, rtol=1e-11)
+
+
+def test_the_same_model_in_any_order_of_rows_on_dask_and_after_pickling():
+    x, y = FUNCTIONS["borehole"].sample(90, seed=0)
+    model, order = SparsePolynomialRegressor().fit(x, y), np.random.default_rng(0).permutation(90)
+    for other in (
+        SparsePolynomialRegressor().fit(x[order], y[order]),
+        dask.fit(SparsePolynomialRegressor(), da.from_array(x, (25, -1)), da.from_array(y, 40)),
+        pickle.loads(pickle.dumps(model)),
+    ):
+        assert (other.terms_, other.loo_error_) == (model.terms_, model.loo_error_)
+        assert_array_equal(other.predict(x), model.predict(x))
+
+
+@pytest.mark.parametrize("unit", [1e-150, 1e150])
+def test_extreme_units(unit):
+    x = uniform(60, 2)
+    y = 1 + x[:, 0] * x[:, 1]
+    model = SparsePolynomialRegressor().fit(x * unit, y * unit, sample_weight=unit)
+    assert_close(model.predict(x * unit) / unit, y)
+
+
+def test_weights_discount_bad_rows():
+    x, is_bad = uniform(200, 2), np.arange(200) % 4 == 0
+    y = np.exp(x[:, 0]) * x[:, 1]
+    spoiled = y + np.where(is_bad, 1, 1e-4) * noise(200)
+    model = SparsePolynomialRegressor().fit(x, spoiled, np.where(is_bad, 1, 1e8))
+    assert relative_error(model, x, y) < 3e-4
+
+
+def test_discrete_and_constant_inputs_get_no_idle_powers():
+    random = np.random.default_rng(0)
+    x = np.column_stack([random.integers(0, 2, 200), np.full(200, 3), uniform(200, 1)])
+    model = SparsePolynomialRegressor().fit(x, np.abs(x[:, 2] - x[:, 0] / 2))
+    assert model.score(x, np.abs(x[:, 2] - x[:, 0] / 2)) > 0.99
+    assert all(term.count(0) <= 1 and 1 not in term for term in model.terms_)
+
+
+def test_hermite_learns_the_mean_and_deviation():
+    x, new_x = (noise((n, 3), n) * [1, 5, 0.1] + 10 for n in (200, 500))
+    y, new_y = (np.exp((z[:, 0] - 10) / 3) * z[:, 1] for z in (x, new_x))
+    model = SparsePolynomialRegressor(family="hermite").fit(x, y)
+    assert_allclose(model.domain_, x.mean(axis=0) + np.outer([-1, 1], x.std(axis=0)))
+    assert relative_error(model, new_x, new_y) < 1e-6
+
+
+def test_many_rows_are_sampled_to_choose_and_all_used_to_fit():
+    x, w = uniform(60_000, 3), 1.5 + uniform(60_000, 1, seed=1)[:, 0]
+    y = x[:, 0] * x[:, 1] + x[:, 2] ** 3 + 0.1 * noise(60_000)
+    model = SparsePolynomialRegressor().fit(x, y, w)
+    assert model.terms_ == [(2,), (0, 1), (2, 2, 2)]
+    terms = oracle.expand(x, terms=[(), *model.terms_], family="legendre", domain=model.domain_)
+    expected = np.linalg.lstsq(terms * np.sqrt(w)[:, None], y * np.sqrt(w))[0]
+    assert_close([model.intercept_, *model.coef_], expected)
+    assert model.loo_error_ == pytest.approx(0.01, rel=0.05)
+
+
+def test_frames_and_progress(capsys):
+    frame = pd.DataFrame(uniform(40, 2), columns=["p", "T"])
+    model = SparsePolynomialRegressor(domain=(-1, 1), verbose=True).fit(frame, 3 * frame["T"] ** 2)
+    assert "search" in capsys.readouterr().err
+    assert model.get_feature_names_out().tolist() == ["P2(T)"]
+    assert model.equation() == "y = 3 T^2"
+    assert not hasattr(model, "coef_stderr_")
+
+
+@pytest.mark.parametrize("family", ["legendre", "power"])
+def test_three_rows_on_a_line(family):
+    model = SparsePolynomialRegressor(family=family).fit([[1], [2], [3]] * 4, [2, 4, 6] * 4)
+    assert model.equation() == "y = 2 x0"
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"degree": 0}, "at least 1"),
+        ({"degree": (1, 3)}, "must be an integer"),
+        ({"degree": 101}, "at most 100"),
+        ({"family": "fourier"}, "legendre"),
+        ({"q_norm": 2}, "q_norm"),
+        ({"domain": (1, 0)}, "domain"),
+        ({"family": "power", "domain": (0, 1)}, "no domain"),
+        ({"family": "power", "degree": 40}, "4,000 candidates"),
+    ],
+)
+def test_bad_options_are_refused_and_change_nothing(options, message):
+    x = uniform(30, 3)
+    model = SparsePolynomialRegressor().fit(x, x[:, 0])
+    with pytest.raises(ValueError, match=message):
+        model.set_params(**options).fit(x, x[:, 1])
+    assert model.terms_ == [(0,)]
