@@ -18,6 +18,7 @@ nav:
   - torch.md
   - gpu.md
   - keras.md
+  - jax.md
   - sklearn.md
   - regressor.md
   - dask.md

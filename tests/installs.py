@@ -23,6 +23,7 @@ assert toolkit.assemble(ptx, (9, 0))
 USES = {
     "torch": README[1],
     "keras": README[2],
+    "jax": blocks(ROOT / "docs" / "jax.md")[0],
     "sklearn": README[3],
     "dask": blocks(ROOT / "docs" / "dask.md")[0] + "main()",
     "cu12": COMPILES_CUDA,
@@ -77,6 +78,12 @@ def test_the_lowest_torch(wheel, folder):
     needs = wheel, "pytest", "hypothesis", "onnxruntime", "onnxscript", *pins
     own = new_environment(folder / "environment", *needs)
     run_tests(own, folder, ("contract", "torch_modes"), "--interfaces=torch,torch-lowered")
+
+
+def test_the_lowest_jax(wheel, folder):
+    pins = lowest(PROJECT["optional-dependencies"]["jax"])
+    own = new_environment(folder / "environment", wheel, "pytest", "hypothesis", *pins)
+    run_tests(own, folder, ("contract", "jax"), "--interfaces=jax,jax-kernels")
 
 
 def run_tests(python, folder, names, *options):

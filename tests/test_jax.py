@@ -249,6 +249,9 @@ def test_statistics_beyond_float32_are_refused_without_x64(values):
     standardizer = Standardizer(Basis(1, 3)).update(x)
     with pytest.raises(ValueError, match="jax_enable_x64"):
         jax.jit(lambda x: expand(x, standardizer))(x)
+    traced = jax.jit(lambda x, statistics: expand(x, standardizer.basis, statistics=statistics))
+    with np.errstate(over="ignore"), pytest.raises(RuntimeError, match="jax_enable_x64"):
+        traced(x, (standardizer.means, standardizer.stds)).block_until_ready()
     with jax.enable_x64(True):
         assert_allclose(expand(x, standardizer), [[-1] * 3, [1] * 3], atol=1e-6)
 

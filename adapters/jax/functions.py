@@ -156,12 +156,12 @@ def _apply(
     result: np.dtype,
     is_forced: bool,
 ) -> jax.Array:
-    statistics, needs_float64 = accept_statistics(given_statistics, plan.n_terms)
+    statistics, arithmetic = accept_statistics(given_statistics, plan.n_terms)
     dtype = _float_type(operand_dtype("x", x.dtype.name, result.name, weights is not None))
     call = Call(
         Operand.COTANGENT, _cast(x, dtype), None if weights is None else _cast(weights, dtype)
     )
-    job, arrays = Job(plan, x.shape[:-1], needs_float64, is_forced).pack(call, statistics)
+    job, arrays = Job(plan, x.shape[:-1], arithmetic, is_forced).pack(call, statistics)
     if any(jax.typeof(array).sharding.mesh.explicit_axes for array in arrays):
         # Shardings are then part of every type, and JAX's own operations know how to carry them.
         compute = partial(lowering.along_directions, plan)

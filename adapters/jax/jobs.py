@@ -5,6 +5,7 @@ along them. That is how `vmap` enters. Where the result has an axis of 1, it is 
 """
 
 from collections.abc import Sequence
+from enum import Enum, auto
 from typing import Any, NamedTuple, TypeAlias
 
 import jax
@@ -17,10 +18,19 @@ Shape: TypeAlias = tuple[Any, ...]  # of integers, or of an export's symbols
 Statistics: TypeAlias = tuple[jax.Array, ...]  # (means, stds), or nothing
 
 
+class Arithmetic(Enum):
+    """The float type that the statistics need, where x is narrower than float64."""
+
+    FLOAT32 = auto()
+    FLOAT64 = auto()
+    EITHER = auto()  # they are traced, so each call chooses
+    CHECKED_FLOAT32 = auto()  # they are traced and there is no float64, so each call may refuse
+
+
 class Job(NamedTuple):
     plan: Plan
     leading: Shape  # of the result
-    needs_float64: bool | None  # None where only the statistics' values at run time can tell
+    arithmetic: Arithmetic
     is_forced: bool  # to be lowered
     by: Operand = Operand.COTANGENT
     is_given: tuple[bool, ...] = ()  # for each of `Call.operands`

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from polycore import lowered
-from polycore.adapters.jax.jobs import Job, Statistics, broadcast, sum_to
+from polycore.adapters.jax.jobs import Arithmetic, Job, Statistics, broadcast, sum_to
 from polycore.derivatives import Call, Operand
 from polycore.statistics.precision import exceeds_float32
 from polycore.terms.plan import Plan
@@ -44,9 +44,9 @@ def with_arithmetic(
     def compute_in(arithmetic: str) -> jax.Array:
         return compute(*job.unpack([each.astype(arithmetic) for each in arrays])).astype(dtype)
 
-    if dtype == jnp.float64 or job.needs_float64:
+    if dtype == jnp.float64 or job.arithmetic == Arithmetic.FLOAT64:
         return compute_in("float64")
-    if job.needs_float64 is None:
+    if job.arithmetic == Arithmetic.EITHER:
         wide, narrow = partial(compute_in, "float64"), partial(compute_in, "float32")
         return jax.lax.cond(exceeds_float32(*arrays[-2:]).any(), wide, narrow)
     return compute_in("float32")

@@ -15,7 +15,8 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir, xla
 
 from polycore.adapters.jax import buffers, lowering
-from polycore.adapters.jax.jobs import Job, Statistics
+from polycore.adapters.jax.jobs import Arithmetic, Job, Statistics
+from polycore.adapters.jax.statistics import checked_stds
 from polycore.derivatives import Call
 
 _primitive = Primitive("polycore")
@@ -80,16 +81,18 @@ def _is_partitioned(context: mlir.LoweringRuleContext) -> bool:
     return axes.num_devices > 1
 
 
+def _with_callbacks(job: Job, *arrays: jax.Array) -> jax.Array:
+    if job.arithmetic == Arithmetic.CHECKED_FLOAT32:
+        arrays = *arrays[:-1], checked_stds(*arrays[-2:])
+    compute = buffers.run_kernels if buffers.suits_kernels(job, arrays) else lowering.lower
+    return compute(job, *arrays)
+
+
 def _lower_for_cpu(context: mlir.LoweringRuleContext, *values: Any, job: Job) -> Any:
-    if (
-        job.is_forced
-        or context.module_context.lowering_parameters.for_export
-        or _is_partitioned(context)
-        or not buffers.suits_kernels(job, context.avals_in)
-    ):
+    is_exported = context.module_context.lowering_parameters.for_export
+    if job.is_forced or is_exported or _is_partitioned(context):
         return _lower(context, *values, job=job)
-    rule = mlir.lower_fun(partial(buffers.run_kernels, job), multiple_results=False)
-    return rule(context, *values)
+    return mlir.lower_fun(partial(_with_callbacks, job), multiple_results=False)(context, *values)
 
 
 ad.primitive_jvps[_primitive] = _jvp
