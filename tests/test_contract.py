@@ -184,3 +184,10 @@ class TestHardStandardization:
         with pytest.raises(ValueError, match="NaN or infinity"):
             expansion.update(np.float64([[1, 2], bad]), reset=reset)
         assert_array_equal(expansion.statistics(), before)
+
+
+@pytest.mark.parametrize("width", [3700, 2])
+def test_a_domain_far_from_zero_in_float32(interface, width):
+    """The domain's center is no float32, and a compiler must not fold away what it lacks."""
+    expansion = interface(1, degree=2, domain=(1.7e9, 1.7e9 + width))
+    assert_close(expansion.expand(column(1.7e9)), [[-1, 1]], np.float32)
