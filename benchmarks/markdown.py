@@ -18,7 +18,9 @@ def speed_up(row: Record) -> float:
 
 def libraries(rivals: Iterable[str]) -> list[str]:
     """The rivals' names, without the plain form that each library ran."""
-    return list(dict.fromkeys(re.sub(r" (gather|levels|factors)$", "", name) for name in rivals))
+    return list(
+        dict.fromkeys(re.sub(r" (gather|levels|factors|recurrence)$", "", name) for name in rivals)
+    )
 
 
 def write_pages() -> None:

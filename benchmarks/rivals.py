@@ -38,29 +38,31 @@ def _product_of_gathers(library: Library, columns_of_terms: list[list[int]]) -> 
     return lambda x: functools.reduce(operator.mul, [library.take(x, index) for index in indices])
 
 
-def _factors_form(case: Case, library: Library) -> Form:
-    """Each input's polynomials by their recurrence, then a gather for each input of a term."""
+def _factors_form(case: Case, library: Library) -> dict[str, Form]:
+    """Each input's polynomials by their recurrence; then, for other terms, a gather per input."""
     exponents = [Counter(term) for term in case.terms]
     highest = max(max(term.values(), default=1) for term in exponents)
     columns = [[1 + (e - 1) * case.inputs + j for j, e in term.items()] for term in exponents]
     product, step = _product_of_gathers(library, columns), _RECURRENCES[case.options.get("family")]
     low, high = case.options.get("domain", (-1, 1))
 
-    def factors(x: Any) -> Any:
+    def levels_of(x: Any) -> list[Any]:
         t = x if (low, high) == (-1, 1) else (x - (low + high) / 2) * (2 / (high - low))
         levels = [library.ones_like(t[..., :1]), t]
         for degree in range(2, highest + 1):
             levels.append(step(degree, t * levels[-1], levels[-2]))
-        return product(library.concatenate(levels))
+        return levels
 
-    return factors
+    if columns == [[slot] for slot in range(1, 1 + highest * case.inputs)] and highest > 1:
+        return {"recurrence": lambda x: library.concatenate(levels_of(x)[1:])}
+    return {"factors": lambda x: product(library.concatenate(levels_of(x)))}
 
 
 def plain_forms(case: Case, library: Library, is_compiled: bool = False) -> dict[str, Form]:
     """Gather: a product of gathers of [1, x]. Levels: each degree from slices of the last."""
     terms = case.terms
     if "family" in case.options or "max_interaction" in case.options:
-        return {"factors": _factors_form(case, library)}
+        return _factors_form(case, library)
     product = _product_of_gathers(library, [[j + 1 for j in term] for term in terms])
 
     def gather(x: Any) -> Any:

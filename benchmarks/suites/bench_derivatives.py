@@ -17,16 +17,7 @@ Model = Callable[[Any], Any]
 
 
 def plain_forms(case: Case, device: str = "cpu") -> dict[str, Model]:
-    import torch
-
-    def recurrence(x: Any) -> Any:
-        levels = [torch.ones_like(x), x]
-        for _ in range(case.degree - 1):
-            levels.append(2 * x * levels[-1] - levels[-2])
-        return torch.cat(levels[1:], -1)
-
-    is_stack = case.options.get("family") == "chebyshev"
-    return {"torch recurrence": recurrence} if is_stack else rivals.torch_forms(case, False, device)
+    return rivals.torch_forms(case, False, device)
 
 
 def _contest(ours: Call, calls: dict[str, Call]) -> Contest:

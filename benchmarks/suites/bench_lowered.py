@@ -58,7 +58,9 @@ def in_torch(case: Case, mode: Mode) -> Contest:
     key, x = key_of(basis_of(case)), torch.from_numpy(case.points()).requires_grad_()
     g = torch.from_numpy(case.random(len(case.terms), 1))
     ours = mode(lambda x: lower(key, None, Call(Operand.COTANGENT, x)), x, g)
-    calls = {name: mode(form, x, g) for name, form in bench_derivatives.plain_forms(case).items()}
+    calls = {
+        name: mode(form, x, g) for name, form in rivals.torch_forms(case, compile=False).items()
+    }
     return Contest(ours, calls, next(iter(calls.values()))()[:CHECKED_ROWS].numpy())
 
 
@@ -91,7 +93,14 @@ TABLES = [
         LARGE[1::2],
         1,
     ),
-    Race("`jax.jit`, forward and backward", partial(bench_jax.step, lowered=True), LARGE[1:], 1),
+    Race(
+        "`jax.jit`, forward and backward",
+        partial(bench_jax.step, lowered=True),
+        LARGE[1:],
+        1,
+        note="For plain powers of many rows the lowered form is the levels form, and compiles to "
+        "the same program; the ratios there show how much timings vary.",
+    ),
     Figures(
         "Peak memory of the lowered form in eager torch, forward and backward, in MB",
         {"Case": "", "polycore": "{:.3g}", "Leanest rival": "{:.3g}"},
