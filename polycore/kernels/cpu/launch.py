@@ -6,6 +6,7 @@ from polycore.kernels.cpu import sweeps
 from polycore.kernels.cpu.builds import Build, Role, Sweep
 from polycore.kernels.cpu.planes import Planes, make_planes
 from polycore.kernels.cpu.scaling import table_of
+from polycore.kernels.cpu.simd.streaming import staged_values
 from polycore.kernels.cpu.tiling import RowCost, tile_rows
 from polycore.kernels.interface import GroupMoments, Terms
 from polycore.terms.plan import Plan
@@ -97,7 +98,9 @@ def _build(
     values = (planes.end if orders else plan.n_slots) + sweep.has_adjoints * planes.slopes
     values += outputs + sweep.has_state * (3 * plan.n_terms + 2)
     passes = sweep.passes * max(outputs, 1) + 2 * (planes.subsets - 1)
-    cost = RowCost(passes, values, order, sweep.has_state)
+    may_stage = sweep is _EXPAND and order != "F"
+    staged = may_stage * staged_values(2**row_bits, plan.n_terms, stored.itemsize)
+    cost = RowCost(passes, values + staged, order, sweep.has_state, staged)
     dtype = np.dtype(np.float64 if is_double else np.float32)
     rows = tile_rows(plan, cost, dtype.itemsize, 2 ** (row_bits - 1))
     return Build(sweep, plan, cost, stored, dtype, rows, orders)

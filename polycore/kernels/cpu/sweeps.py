@@ -20,6 +20,7 @@ from polycore.kernels.cpu.simd.pointers import (
     smaller,
     width,
 )
+from polycore.kernels.cpu.simd.streaming import tile_pace, write_share
 from polycore.kernels.cpu.simd.transfer import read, write
 from polycore.kernels.cpu.slots import (
     clear,
@@ -159,13 +160,13 @@ def expand(
         # Workers that met in each fresh page would all clear it, so each opens its own columns.
         for column in range(n_terms * start // n_rows, n_terms * stop // n_rows):
             pointer_to(out, start, column)[0] = 0
-    for row in range(start, stop, width(slots)):
+    for row in range(start, stop, tile_pace(out, panel)):
         rows, column = smaller(width(slots), stop - row), 0
         step = _fill(slots, directions, x, row, rows, tables)
         while column < n_terms:
             count = panel_count(slots, n_terms - column)
             step = _terms(slots, directions, tables, step, column, count, panel)
-            write(out, row, rows, column, count, panel)
+            write_share(out, start, stop, row, column, count, panel)
             column += count
 
 

@@ -7,9 +7,9 @@ from polycore.terms.plan import Plan
 # Bytes in a value. Short ones keep many slots in the cache; long ones spread a tile's fixed cost.
 _SHORT, _USUAL, _LONG = 128, 256, 512
 _NARROW_ROW, _WIDE_ROW = 48, 768  # bytes of terms
-_FEWEST_ROWS, _FEWEST_ROWS_WITH_STATE = 16, 1024
-_MOST_TILE_BYTES = 2**20
-_SMALL_WORK = 2**21  # output values
+_FEWEST_ROWS, _SOME_ROWS, _FEWEST_ROWS_WITH_STATE = 16, 64, 1024
+_MOST_TILE_BYTES, _MOST_STAGED_BYTES = 2**20, 24 * 2**10
+_SMALL_WORK, _SMALL_WORK_ON_FEW_ROWS = 2**18, 2**21  # output values
 # A few rows in runs this long vectorize well alone, and share out better among threads.
 _FEW_ROWS, _LONG_RUN = 256, 48
 # With so many inputs and so few terms for each, a tile's two transposes would be most of the work.
@@ -25,6 +25,7 @@ class RowCost(NamedTuple):
     # gives none, since the order of its sums, and so its last bits, would follow the layout.
     order: str = ""
     has_state: bool = False  # each row of a tile leaves running values, which are merged after
+    staged: int = 0  # of the values, those that `simd.streaming` needs in the first-level cache
 
 
 def tile_rows(plan: Plan, cost: RowCost, itemsize: int, n_rows: int) -> int:
@@ -32,12 +33,15 @@ def tile_rows(plan: Plan, cost: RowCost, itemsize: int, n_rows: int) -> int:
     if n_rows < (_FEWEST_ROWS_WITH_STATE if cost.has_state else _FEWEST_ROWS):
         return 1
     size = _LONG if row_bytes < _NARROW_ROW else _USUAL if row_bytes < _WIDE_ROW else _SHORT
+    if cost.staged * size > _MOST_STAGED_BYTES:
+        size = _SHORT
     most_bytes = _MOST_TILE_BYTES
-    if work < _SMALL_WORK:
+    if work < (_SMALL_WORK if n_rows >= _SOME_ROWS else _SMALL_WORK_ON_FEW_ROWS):
         # Lenient, so that raising the degree on small data does not call for another build.
         size, most_bytes = _USUAL, 8 * _MOST_TILE_BYTES
     elif cost.order == "F":  # a row at a time would touch a cache line for every value
-        size, most_bytes = max(size, _USUAL), max(8 * _MOST_TILE_BYTES, work // 8)
+        size = _LONG if row_bytes < _WIDE_ROW else _USUAL
+        most_bytes = max(8 * _MOST_TILE_BYTES, work // 8)
     elif _suits_single_rows(plan, cost, n_rows):
         return 1
     return size // itemsize if cost.values * size <= most_bytes else 1

@@ -13,7 +13,7 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 from polycore.kernels.cpu.simd import storage
-from polycore.kernels.cpu.simd.lanes import shuffle
+from polycore.kernels.cpu.simd.lanes import element_of, shuffle, width_of
 
 
 def side_of(stored: Any) -> int:
@@ -154,21 +154,24 @@ def block_move(reading: bool, columns: int) -> Callable[..., None]:
     return move
 
 
-def number_move(reading: bool) -> Callable[..., None]:
-    """`move(in_array, in_tile)`, for pointers to one number."""
+def value_move(reading: bool) -> Callable[..., None]:
+    """`move(in_array, in_tile)`, for one number, or for lanes that are adjacent in the array."""
 
     @intrinsic
     def move(typing: Any, in_array: Any, in_tile: Any) -> Any:
-        stored = in_array.dtype
-        moved = stored if isinstance(stored, types.Float) else types.float32
+        stored, lanes = in_array.dtype, width_of(in_tile.dtype)
 
         def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
+            place, value = values
+            if lanes > 1:
+                vector = ir.VectorType(place.type.pointee, lanes)
+                place = builder.bitcast(place, vector.as_pointer())
             if reading:
-                number = storage.decode(builder, builder.load(values[0]), stored)
-                builder.store(storage.resize(builder, number, in_tile.dtype), values[1])
+                loaded = storage.decode(builder, builder.load(place, align=1), stored)
+                builder.store(storage.resize(builder, loaded, element_of(in_tile.dtype)), value)
             else:
-                number = storage.resize(builder, builder.load(values[1]), moved)
-                builder.store(storage.encode(builder, number, stored), values[0])
+                held = builder.load(value)
+                builder.store(storage.to_stored(builder, held, stored), place, align=1)
 
         return types.void(in_array, in_tile), generate
 

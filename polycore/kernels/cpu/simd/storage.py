@@ -84,6 +84,12 @@ def encode(builder: Any, value: Any, stored: Any) -> Any:
     return builder.trunc(half, _like(value, ir.IntType(16)))
 
 
+def to_stored(builder: Any, value: Any, stored: Any) -> Any:
+    """A float of either width as an array stores it."""
+    moved = stored if isinstance(stored, types.Float) else types.float32
+    return encode(builder, resize(builder, value, moved), stored)
+
+
 def _round_off(builder: Any, bits: Any, count: int) -> Any:
     word = bits.type
     is_odd = builder.and_(builder.lshr(bits, word(count)), word(1))

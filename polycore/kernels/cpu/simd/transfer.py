@@ -12,7 +12,7 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic, overload
 
-from polycore.kernels.cpu.simd.blocks import block_move, number_move, side_of
+from polycore.kernels.cpu.simd.blocks import block_move, side_of, value_move
 from polycore.kernels.cpu.simd.lanes import Lanes
 from polycore.kernels.cpu.simd.pointers import (
     advance,
@@ -26,7 +26,7 @@ from polycore.kernels.cpu.simd.pointers import (
 # Inner functions own no memory, and reference counting would cost more than a small tile.
 JIT_OPTIONS = {"_nrt": False, "error_model": "numpy", "no_cfunc_wrapper": True}
 
-_CACHE_LINE = 64
+CACHE_LINE = 64
 _LEAD = 4096  # bytes by which fetching runs ahead of a pass through consecutive memory
 # Bytes in a row, and in a column-major tile, past which the next tile would not stay in the cache.
 _LONGEST_ROW, _LARGEST_TILE = 4096, 2**18
@@ -53,28 +53,28 @@ def _prefetcher(count: int) -> Callable[..., None]:
 
 
 def _row_move(reading: bool, stored: Any) -> Callable[..., None]:
-    number, fetch, size = number_move(reading), _prefetcher(1), stored.bitwidth // 8
+    value, fetch, size = value_move(reading), _prefetcher(1), stored.bitwidth // 8
 
     def move(matrix: Any, row: Any, rows: Any, column: Any, count: Any, tile: Any) -> None:
         first, step = pointer_to(matrix, row, column), matrix.strides[1] // matrix.itemsize
         if step == 1:  # spelled out so that LLVM vectorizes it
-            for at in range(0, count, _CACHE_LINE // size):
+            for at in range(0, count, CACHE_LINE // size):
                 fetch(advance(first, at + _LEAD // size), 0)
             for at in range(count):
-                number(advance(first, at), advance(tile, at))
+                value(advance(first, at), advance(tile, at))
         else:
             for at in range(count):
-                number(advance(first, at * step), advance(tile, at))
+                value(advance(first, at * step), advance(tile, at))
 
     return move
 
 
 def _tile_move(reading: bool, stored: Any, height: int) -> Callable[..., None]:
     side, size = side_of(stored), stored.bitwidth // 8
-    line, number = _CACHE_LINE // size, number_move(reading)
+    line, value = CACHE_LINE // size, value_move(reading)
     one, two, three, four, square = (block_move(reading, n) for n in (1, 2, 3, 4, side))
-    fetch_one, fetch_four, fetch_square = (_prefetcher(-(-side * n // line)) for n in (1, 4, side))
-    fetch_rows = _prefetcher(side)
+    fetch_four, fetch_square = (_prefetcher(-(-side * n // line)) for n in (4, side))
+    fetch_rows, fetch_value = _prefetcher(side), _prefetcher(-(-height // line))
 
     def move(matrix: Any, row: Any, rows: Any, column: Any, count: Any, tile: Any) -> None:
         keep_rolled(tile)
@@ -87,22 +87,23 @@ def _tile_move(reading: bool, stored: Any, height: int) -> Callable[..., None]:
         last = rows - side
         if last >= 0 and row_step == 1:
             # Fetch a later tile of these columns, or else this tile of the next ones.
-            ahead = (
-                2 * height
-                if matrix.shape[1] * height * size <= _LARGEST_TILE
-                else count * column_step
-            )
+            ahead = count * column_step
+            if matrix.shape[1] * height * size <= _LARGEST_TILE:
+                ahead = 2 * height if row + 3 * height <= matrix.shape[0] else 0
             for at in range(count):
+                if rows == height:
+                    fetch_value(advance(first, at * column_step + ahead), line)
+                    value(advance(first, at * column_step), advance(tile, at))
+                    continue
                 for start in range(0, rows, side):
                     lane = smaller(start, last)
                     corner = advance(first, at * column_step + lane)
-                    fetch_one(advance(corner, ahead), line)
                     one(corner, 1, advance(tile, at), lane)
         elif last >= 0 and column_step == 1 and count >= 4:
             # Short bursts on many rows defeat the hardware's prefetcher, so fetch the next tile,
             # or else what follows in these rows.
             ahead = advance(first, height * row_step + column * (height - 1))
-            is_short = row_step * size <= _LONGEST_ROW
+            is_short = row_step * size <= _LONGEST_ROW and row + height < matrix.shape[0]
             squared = count if count > side and count % side > side // 2 else count - count % side
             for start in range(0, rows, side):
                 lane = smaller(start, last)
@@ -131,13 +132,13 @@ def _tile_move(reading: bool, stored: Any, height: int) -> Callable[..., None]:
         elif reading and row_step == 0 and rows == height:  # the gradient of a sum
             for at in range(count):
                 lanes = numbers(advance(tile, at))
-                number(advance(first, at * column_step), lanes)
+                value(advance(first, at * column_step), lanes)
                 tile[at] = broadcast(tile, lanes[0])
         else:
             for at in range(count):
                 lanes = numbers(advance(tile, at))
                 for lane in range(rows):
-                    number(advance(first, lane * row_step + at * column_step), advance(lanes, lane))
+                    value(advance(first, lane * row_step + at * column_step), advance(lanes, lane))
 
     return move
 
