@@ -3,14 +3,14 @@
 import dataclasses
 from functools import cache, lru_cache
 from itertools import islice
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numba
 import numpy as np
 
 from polycore.kernels.cpu import csr_kernels as kernels
 from polycore.kernels.cpu import threads
-from polycore.kernels.cpu.compiled import Kernel
+from polycore.kernels.cpu.compiled import Kernel, Share
 from polycore.terms.blocks import Block
 from polycore.terms.options import Options
 
@@ -137,12 +137,12 @@ def _listed_tables(options: Options) -> tuple[np.ndarray, ...]:
     return inputs[places, 0], places, inputs[places]
 
 
-def _run(kernel: Any, operands: tuple[np.ndarray, ...], work: int) -> None:
+def _run(kernel: Share, operands: tuple[np.ndarray, ...], work: int) -> None:
     kinds = tuple((operand.dtype, operand.ndim) for operand in operands)
     _compile(kernel, kinds)(operands, threads.count_workers(_COST * work), work)
 
 
 @cache
-def _compile(kernel: Any, kinds: tuple[tuple[np.dtype, int], ...]) -> Kernel:
+def _compile(kernel: Share, kinds: tuple[tuple[np.dtype, int], ...]) -> Kernel:
     arrays = (numba.types.Array(numba.from_dtype(dtype), ndim, "C") for dtype, ndim in kinds)
     return Kernel(kernel, f"{kernel.__name__}_{kinds[4][0]}_{kinds[5][0]}", tuple(arrays))

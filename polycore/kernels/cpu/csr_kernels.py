@@ -3,8 +3,6 @@
 Operands start with the input's (starts, columns, values) and then the output's.
 """
 
-from typing import Any
-
 import numpy as np
 from numba.extending import register_jitable
 
@@ -50,7 +48,7 @@ def _rows_of(starts: np.ndarray, worker: int, workers: int) -> tuple[int, int]:
     return np.searchsorted(rows, size * worker), np.searchsorted(rows, size * (worker + 1))
 
 
-def graded(operands: Any, worker: int, workers: int) -> None:
+def graded(operands: tuple[np.ndarray, ...], worker: int, workers: int) -> None:
     """Walks the sorted tuples of a row's non-zeros, degree by degree.
 
     A term's column is found from the end of its degree's block: at each place in its tuple, the
@@ -115,7 +113,7 @@ def _block_size(orderings: np.ndarray, block: int, inputs: int) -> int:
     return total
 
 
-def blocks(operands: Any, worker: int, workers: int) -> None:
+def blocks(operands: tuple[np.ndarray, ...], worker: int, workers: int) -> None:
     """Walks the blocks of a q-norm, a factor at a time; see `polycore.terms.blocks`.
 
     Block 0 ends a term, and the next ones are the degrees. `rests` has rows (exponent, block),
@@ -168,7 +166,7 @@ def blocks(operands: Any, worker: int, workers: int) -> None:
                     chosen[place], step[place] = entry + 1, first_rests[rest]
 
 
-def listed(operands: Any, worker: int, workers: int) -> None:
+def listed(operands: tuple[np.ndarray, ...], worker: int, workers: int) -> None:
     """Listed terms, found through their first input. With no output yet, it counts each row's.
 
     `leads` has the terms' first inputs in rising order, with -1 for the constant; `places` their

@@ -31,7 +31,7 @@ _CHECKSUM_BYTES = 8
 def enable(dispatcher: Dispatcher) -> None:
     """Makes `dispatcher` load and save its builds, if there is a folder for them."""
     with suppress(RuntimeError, OSError):  # no folder is writable
-        dispatcher._cache = _Cache(dispatcher.py_func)
+        dispatcher._cache = _Cache(dispatcher.py_func)  # type: ignore[attr-defined]
 
 
 class _Cache(FunctionCache):

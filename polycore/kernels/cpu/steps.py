@@ -1,9 +1,10 @@
 """A plan as the tables that the CPU kernels read."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
+from polycore.kernels.cpu.simd.pointers import Pointer
 from polycore.terms.plan import Plan, join_runs, starts
 
 
@@ -23,7 +24,7 @@ class Step(NamedTuple):
 class Tables(NamedTuple):
     """What a kernel gets. The steps are those of the inputs and then of three more sections."""
 
-    steps: Any  # a pointer
+    steps: Pointer
     recurrence_start: int
     helpers_start: int
     outputs_start: int

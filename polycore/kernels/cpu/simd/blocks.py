@@ -5,23 +5,24 @@ are no faster with AVX-512, and overflow the registers without it.
 """
 
 from collections.abc import Callable
-from typing import Any
 
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
+from numba.core.base import BaseContext
+from numba.core.typing import Signature
 from numba.extending import intrinsic
 
 from polycore.kernels.cpu.simd import storage
-from polycore.kernels.cpu.simd.lanes import element_of, shuffle, width_of
+from polycore.kernels.cpu.simd.lanes import Intrinsic, element_of, shuffle, width_of
 
 
-def side_of(stored: Any) -> int:
+def side_of(stored: types.Type) -> int:
     """The rows of a block."""
     return 4 if stored.bitwidth == 64 else 8
 
 
-def _transpose(builder: Any, vectors: list[Any], unit: int = 1) -> list[Any]:
+def _transpose(builder: ir.IRBuilder, vectors: list[ir.Value], unit: int = 1) -> list[ir.Value]:
     """Transposes n vectors with each of their groups of n units, a unit being so many lanes."""
     count, lanes = len(vectors), vectors[0].type.count
     evens, odds = (
@@ -40,7 +41,7 @@ def _transpose(builder: Any, vectors: list[Any], unit: int = 1) -> list[Any]:
     return vectors
 
 
-def _transpose_square(builder: Any, vectors: list[Any]) -> list[Any]:
+def _transpose_square(builder: ir.IRBuilder, vectors: list[ir.Value]) -> list[ir.Value]:
     """Within each 16 bytes, and then among them, so that a shuffle is one cheap instruction."""
     unit = len(vectors) // 2
     halves = _transpose(builder, vectors[:unit]), _transpose(builder, vectors[unit:])
@@ -48,7 +49,7 @@ def _transpose_square(builder: Any, vectors: list[Any]) -> list[Any]:
     return [vector for each in zip(*across, strict=True) for vector in each]
 
 
-def _join(builder: Any, vectors: list[Any]) -> Any:
+def _join(builder: ir.IRBuilder, vectors: list[ir.Value]) -> ir.Value:
     """One vector of up to four."""
     if len(vectors) == 1:
         return vectors[0]
@@ -58,7 +59,7 @@ def _join(builder: Any, vectors: list[Any]) -> Any:
     return shuffle(builder, first, second, range(2 * first.type.count))
 
 
-def _fence(builder: Any, vector: Any) -> Any:
+def _fence(builder: ir.IRBuilder, vector: ir.Value) -> ir.Value:
     """Keeps LLVM from redoing a wide shuffle once for each of the pieces that are stored."""
     kind = vector.type
     name = f"llvm.arithmetic.fence.v{kind.count}{kind.element.intrinsic_name}"
@@ -69,23 +70,30 @@ def _fence(builder: Any, vector: Any) -> Any:
 class _Block:
     """The code for one block in the array. Its columns come and go as float vectors."""
 
-    def __init__(self, builder: Any, corner: Any, row_step: Any, stored: Any, columns: int) -> None:
+    def __init__(
+        self,
+        builder: ir.IRBuilder,
+        corner: ir.Value,
+        row_step: ir.Value,
+        stored: types.Type,
+        columns: int,
+    ) -> None:
         self.builder, self.corner, self.row_step = builder, corner, row_step
         self.stored, self.rows, self.columns = stored, side_of(stored), columns
 
-    def _at(self, row: int, count: int) -> Any:
+    def _at(self, row: int, count: int) -> ir.Value:
         first = self.builder.gep(
             self.corner, [self.builder.mul(self.row_step, self.row_step.type(row))]
         )
         return self.builder.bitcast(first, ir.VectorType(first.type.pointee, count).as_pointer())
 
-    def _load(self, row: int, count: int) -> Any:
+    def _load(self, row: int, count: int) -> ir.Value:
         return self.builder.load(self._at(row, count), align=1)
 
-    def read(self) -> list[Any]:
+    def read(self) -> list[ir.Value]:
         builder, rows, columns = self.builder, self.rows, self.columns
 
-        def decoded(pieces: list[Any]) -> Any:
+        def decoded(pieces: list[ir.Value]) -> ir.Value:
             return storage.decode(builder, _join(builder, pieces), self.stored)
 
         if columns == rows:
@@ -99,7 +107,7 @@ class _Block:
         block = decoded([self._load(0, size)])
         return [shuffle(builder, block, block, range(at, size, columns)) for at in range(columns)]
 
-    def write(self, vectors: list[Any]) -> None:
+    def write(self, vectors: list[ir.Value]) -> None:
         builder, rows, columns = self.builder, self.rows, self.columns
         if columns == rows:
             vectors = _transpose_square(builder, vectors)
@@ -127,11 +135,18 @@ def block_move(reading: bool, columns: int) -> Callable[..., None]:
     """
 
     @intrinsic
-    def move(typing: Any, corner: Any, row_step: Any, tile: Any, lane: Any) -> Any:
+    def move(
+        typing: object, corner: types.Type, row_step: types.Type, tile: types.Type, lane: types.Type
+    ) -> Intrinsic:
         stored, held = corner.dtype, tile.dtype.dtype
         moved = stored if isinstance(stored, types.Float) else types.float32
 
-        def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        def generate(
+            context: BaseContext,
+            builder: ir.IRBuilder,
+            signature: Signature,
+            values: list[ir.Value],
+        ) -> None:
             block = _Block(builder, values[0], values[1], stored, columns)
             number = context.get_value_type(held)
             first = builder.gep(builder.bitcast(values[2], number.as_pointer()), [values[3]])
@@ -158,10 +173,15 @@ def value_move(reading: bool) -> Callable[..., None]:
     """`move(in_array, in_tile)`, for one number, or for lanes that are adjacent in the array."""
 
     @intrinsic
-    def move(typing: Any, in_array: Any, in_tile: Any) -> Any:
+    def move(typing: object, in_array: types.Type, in_tile: types.Type) -> Intrinsic:
         stored, lanes = in_array.dtype, width_of(in_tile.dtype)
 
-        def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        def generate(
+            context: BaseContext,
+            builder: ir.IRBuilder,
+            signature: Signature,
+            values: list[ir.Value],
+        ) -> None:
             place, value = values
             if lanes > 1:
                 vector = ir.VectorType(place.type.pointee, lanes)

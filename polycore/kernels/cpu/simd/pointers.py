@@ -5,11 +5,14 @@ A pointer carries the kind of its values, so the sizes that follow from it are c
 
 from typing import Any, TypeAlias
 
+from llvmlite import ir
 from numba import types
 from numba.core import cgutils
+from numba.core.base import BaseContext
+from numba.core.typing import Signature
 from numba.extending import intrinsic
 
-from polycore.kernels.cpu.simd.lanes import Lanes, convert, element_of, width_of
+from polycore.kernels.cpu.simd.lanes import Intrinsic, Lanes, convert, element_of, width_of
 
 Pointer: TypeAlias = Any  # Numba's CPointer, which exists only in compiled code
 
@@ -19,11 +22,15 @@ PANEL_SLACK = 7  # further columns that the last panel takes, since a few move s
 
 
 @intrinsic
-def values_in(typing: Any, kind: Any, scratch: Any, worker: Any) -> Any:
+def values_in(
+    typing: object, kind: types.Type, scratch: types.Type, worker: types.Type
+) -> Intrinsic:
     """A pointer to values of `kind`, at the first aligned byte of `scratch[worker]`."""
     pointer = types.CPointer(kind.instance_type)
 
-    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+    def generate(
+        context: BaseContext, builder: ir.IRBuilder, signature: Signature, values: list[ir.Value]
+    ) -> ir.Value:
         array = context.make_array(scratch)(context, builder, values[1])
         integer = values[2].type
         offset = builder.mul(values[2], builder.extract_value(array.strides, 0))
@@ -35,10 +42,14 @@ def values_in(typing: Any, kind: Any, scratch: Any, worker: Any) -> Any:
 
 
 @intrinsic
-def pointer_to(typing: Any, matrix: Any, row: Any, column: Any) -> Any:
+def pointer_to(
+    typing: object, matrix: types.Type, row: types.Type, column: types.Type
+) -> Intrinsic:
     """The place of `matrix[row, column]`, without Numba's test for negative indices."""
 
-    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+    def generate(
+        context: BaseContext, builder: ir.IRBuilder, signature: Signature, values: list[ir.Value]
+    ) -> ir.Value:
         array = context.make_array(matrix)(context, builder, values[0])
         return cgutils.get_item_pointer(context, builder, matrix, array, values[1:])
 
@@ -46,12 +57,14 @@ def pointer_to(typing: Any, matrix: Any, row: Any, column: Any) -> Any:
 
 
 @intrinsic
-def records_in(typing: Any, kind: Any, table: Any) -> Any:
+def records_in(typing: object, kind: types.Type, table: types.Type) -> Intrinsic:
     """A pointer to the rows of a contiguous table, as named tuples of the class `kind`."""
     record = kind.instance_class
     pointer = types.CPointer(types.NamedUniTuple(table.dtype, len(record._fields), record))
 
-    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+    def generate(
+        context: BaseContext, builder: ir.IRBuilder, signature: Signature, values: list[ir.Value]
+    ) -> ir.Value:
         array = context.make_array(table)(context, builder, values[1])
         return builder.bitcast(array.data, context.get_value_type(pointer))
 
@@ -59,24 +72,26 @@ def records_in(typing: Any, kind: Any, table: Any) -> Any:
 
 
 @intrinsic
-def advance(typing: Any, pointer: Any, count: Any) -> Any:
+def advance(typing: object, pointer: types.Type, count: types.Type) -> Intrinsic:
     """The pointer `count` values further on."""
     return pointer(pointer, types.intp), lambda _, builder, __, v: builder.gep(v[0], [v[1]])
 
 
 @intrinsic
-def numbers(typing: Any, pointer: Any) -> Any:
+def numbers(typing: object, pointer: types.Type) -> Intrinsic:
     """The same memory, one lane at a time."""
     plain = types.CPointer(element_of(pointer.dtype))
 
-    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+    def generate(
+        context: BaseContext, builder: ir.IRBuilder, signature: Signature, values: list[ir.Value]
+    ) -> ir.Value:
         return builder.bitcast(values[0], context.get_value_type(plain))
 
     return plain(pointer), generate
 
 
 @intrinsic
-def width(typing: Any, pointer: Any) -> Any:
+def width(typing: object, pointer: types.Type) -> Intrinsic:
     """How many rows one of the values at `pointer` holds."""
     lanes = width_of(pointer.dtype)
     return types.intp(pointer), lambda context, *_: context.get_constant(types.intp, lanes)
@@ -88,11 +103,13 @@ def columns_in_panel(rows: int, itemsize: int) -> int:
 
 
 @intrinsic
-def panel_count(typing: Any, pointer: Any, remaining: Any) -> Any:
+def panel_count(typing: object, pointer: types.Type, remaining: types.Type) -> Intrinsic:
     """How many of the `remaining` columns go in the next panel of the values at `pointer`."""
     columns = columns_in_panel(width_of(pointer.dtype), element_of(pointer.dtype).bitwidth // 8)
 
-    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+    def generate(
+        context: BaseContext, builder: ir.IRBuilder, signature: Signature, values: list[ir.Value]
+    ) -> ir.Value:
         left = values[1]
         is_last = builder.icmp_signed("<=", left, left.type(columns + PANEL_SLACK))
         return builder.select(is_last, left, left.type(columns))
@@ -101,13 +118,15 @@ def panel_count(typing: Any, pointer: Any, remaining: Any) -> Any:
 
 
 @intrinsic
-def keep_rolled(typing: Any, pointer: Any) -> Any:
+def keep_rolled(typing: object, pointer: types.Type) -> Intrinsic:
     """Stops LLVM from unrolling the calling function's loops, if they are over `Lanes`.
 
     Those loops are short, and several vectors wide already: unrolling them only delays the build.
     """
 
-    def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
+    def generate(
+        context: BaseContext, builder: ir.IRBuilder, signature: Signature, values: list[ir.Value]
+    ) -> None:
         if isinstance(pointer.dtype, Lanes):
             builder.function.attributes.add("optsize")
 
@@ -115,20 +134,24 @@ def keep_rolled(typing: Any, pointer: Any) -> Any:
 
 
 @intrinsic
-def broadcast(typing: Any, pointer: Any, number: Any) -> Any:
+def broadcast(typing: object, pointer: types.Type, number: types.Type) -> Intrinsic:
     """`number` as a value of the kind at `pointer`."""
 
-    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+    def generate(
+        context: BaseContext, builder: ir.IRBuilder, signature: Signature, values: list[ir.Value]
+    ) -> ir.Value:
         return convert(context, builder, values[1], number, pointer.dtype)
 
     return pointer.dtype(pointer, number), generate
 
 
 @intrinsic
-def smaller(typing: Any, first: Any, second: Any) -> Any:
+def smaller(typing: object, first: types.Type, second: types.Type) -> Intrinsic:
     """`min` of two integers; Numba's own is one more function to compile."""
 
-    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+    def generate(
+        context: BaseContext, builder: ir.IRBuilder, signature: Signature, values: list[ir.Value]
+    ) -> ir.Value:
         return builder.select(builder.icmp_signed("<", *values), *values)
 
     return types.intp(types.intp, types.intp), generate

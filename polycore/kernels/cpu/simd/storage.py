@@ -5,8 +5,6 @@ as int16. The conversions are integer arithmetic, which every processor has. The
 or vectors alike.
 """
 
-from typing import Any
-
 from llvmlite import ir
 from numba import types
 
@@ -24,12 +22,12 @@ _BFLOAT_NAN = 0x7FC0
 _DROPPED_BITS, _EXPONENT_GAP = 13, (127 - 15) << 23  # from float32 to float16
 
 
-def _like(value: Any, element: Any) -> Any:
+def _like(value: ir.Value, element: ir.Type) -> ir.Type:
     is_vector = isinstance(value.type, ir.VectorType)
     return ir.VectorType(element, value.type.count) if is_vector else element
 
 
-def resize(builder: Any, value: Any, dtype: Any) -> Any:
+def resize(builder: ir.IRBuilder, value: ir.Value, dtype: types.Type) -> ir.Value:
     """A float of either width as `dtype`."""
     kind = _like(value, ir.DoubleType() if dtype.bitwidth == 64 else ir.FloatType())
     if kind == value.type:
@@ -37,7 +35,7 @@ def resize(builder: Any, value: Any, dtype: Any) -> Any:
     return (builder.fpext if dtype.bitwidth == 64 else builder.fptrunc)(value, kind)
 
 
-def decode(builder: Any, value: Any, stored: Any) -> Any:
+def decode(builder: ir.IRBuilder, value: ir.Value, stored: types.Type) -> ir.Value:
     """What was loaded from an array, as a float."""
     if isinstance(stored, types.Float):
         return value
@@ -59,7 +57,7 @@ def decode(builder: Any, value: Any, stored: Any) -> Any:
     return builder.bitcast(builder.or_(unsigned, sign), single)
 
 
-def encode(builder: Any, value: Any, stored: Any) -> Any:
+def encode(builder: ir.IRBuilder, value: ir.Value, stored: types.Type) -> ir.Value:
     """The reverse, from float32 for a half. It rounds to nearest, and ties to even."""
     if isinstance(stored, types.Float):
         return value
@@ -84,13 +82,13 @@ def encode(builder: Any, value: Any, stored: Any) -> Any:
     return builder.trunc(half, _like(value, ir.IntType(16)))
 
 
-def to_stored(builder: Any, value: Any, stored: Any) -> Any:
+def to_stored(builder: ir.IRBuilder, value: ir.Value, stored: types.Type) -> ir.Value:
     """A float of either width as an array stores it."""
     moved = stored if isinstance(stored, types.Float) else types.float32
     return encode(builder, resize(builder, value, moved), stored)
 
 
-def _round_off(builder: Any, bits: Any, count: int) -> Any:
+def _round_off(builder: ir.IRBuilder, bits: ir.Value, count: int) -> ir.Value:
     word = bits.type
     is_odd = builder.and_(builder.lshr(bits, word(count)), word(1))
     raised = builder.add(builder.add(bits, word((1 << count - 1) - 1)), is_odd)

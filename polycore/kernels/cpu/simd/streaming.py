@@ -14,12 +14,11 @@ from collections.abc import Callable
 import numpy as np
 from llvmlite import ir
 from numba import types
-from numba.core.typing import Signature
 from numba.extending import intrinsic, overload, register_jitable
 
 from polycore.kernels.cpu.simd import storage
 from polycore.kernels.cpu.simd.blocks import block_move, side_of
-from polycore.kernels.cpu.simd.lanes import element_of, width_of
+from polycore.kernels.cpu.simd.lanes import Intrinsic, element_of, width_of
 from polycore.kernels.cpu.simd.pointers import (
     PANEL_SLACK,
     Pointer,
@@ -36,8 +35,6 @@ STREAMED_BYTES = 2**25  # a smaller output may still be in the cache when it is 
 _FEWEST_TILES = 8  # for a column-major output
 # With more terms the stages leave the first-level cache, and then streaming gains nothing.
 _FEWEST_STAGED_TERMS, _MOST_STAGED_TERMS = 16, 128
-
-Intrinsic = tuple[Signature, Callable[..., ir.Value | None]]
 
 
 @register_jitable(inline="always", **JIT_OPTIONS)
@@ -76,7 +73,8 @@ def _tile_pace(out: np.ndarray, panel: Pointer) -> Callable[..., int]:
 def _write_share(
     out: np.ndarray, start: int, stop: int, row: int, column: int, count: int, panel: Pointer
 ) -> Callable[..., None]:
-    height, size, side = width_of(panel.dtype), out.dtype.bitwidth // 8, side_of(out.dtype)
+    stored: types.Type = out.dtype  # the arguments of an overload are Numba's types
+    height, size, side = width_of(panel.dtype), stored.bitwidth // 8, side_of(stored)
     stages_start = columns_in_panel(height, element_of(panel.dtype).bitwidth // 8) + PANEL_SLACK
     block, square = side * side, block_move(False, side)
     stream_block = _streamer(block)

@@ -5,16 +5,19 @@ the values may differ in precision.
 """
 
 from collections.abc import Callable
-from typing import Any
 
+import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
+from numba.core.base import BaseContext
+from numba.core.typing import Signature
 from numba.extending import intrinsic, overload
 
 from polycore.kernels.cpu.simd.blocks import block_move, side_of, value_move
-from polycore.kernels.cpu.simd.lanes import Lanes
+from polycore.kernels.cpu.simd.lanes import Intrinsic, Lanes
 from polycore.kernels.cpu.simd.pointers import (
+    Pointer,
     advance,
     broadcast,
     keep_rolled,
@@ -36,8 +39,13 @@ def _prefetcher(count: int) -> Callable[..., None]:
     """`prefetch(pointer, step)` hints at `count` places. It is harmless past an array's end."""
 
     @intrinsic
-    def prefetch(typing: Any, pointer: Any, step: Any) -> Any:
-        def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
+    def prefetch(typing: object, pointer: types.Type, step: types.Type) -> Intrinsic:
+        def generate(
+            context: BaseContext,
+            builder: ir.IRBuilder,
+            signature: Signature,
+            values: list[ir.Value],
+        ) -> None:
             flag = ir.IntType(32)
             kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, flag, flag, flag])
             hint = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
@@ -52,10 +60,12 @@ def _prefetcher(count: int) -> Callable[..., None]:
     return prefetch
 
 
-def _row_move(reading: bool, stored: Any) -> Callable[..., None]:
+def _row_move(reading: bool, stored: types.Type) -> Callable[..., None]:
     value, fetch, size = value_move(reading), _prefetcher(1), stored.bitwidth // 8
 
-    def move(matrix: Any, row: Any, rows: Any, column: Any, count: Any, tile: Any) -> None:
+    def move(
+        matrix: np.ndarray, row: int, rows: int, column: int, count: int, tile: Pointer
+    ) -> None:
         first, step = pointer_to(matrix, row, column), matrix.strides[1] // matrix.itemsize
         if step == 1:  # spelled out so that LLVM vectorizes it
             for at in range(0, count, CACHE_LINE // size):
@@ -69,14 +79,16 @@ def _row_move(reading: bool, stored: Any) -> Callable[..., None]:
     return move
 
 
-def _tile_move(reading: bool, stored: Any, height: int) -> Callable[..., None]:
+def _tile_move(reading: bool, stored: types.Type, height: int) -> Callable[..., None]:
     side, size = side_of(stored), stored.bitwidth // 8
     line, value = CACHE_LINE // size, value_move(reading)
     one, two, three, four, square = (block_move(reading, n) for n in (1, 2, 3, 4, side))
     fetch_four, fetch_square = (_prefetcher(-(-side * n // line)) for n in (4, side))
     fetch_rows, fetch_value = _prefetcher(side), _prefetcher(-(-height // line))
 
-    def move(matrix: Any, row: Any, rows: Any, column: Any, count: Any, tile: Any) -> None:
+    def move(
+        matrix: np.ndarray, row: int, rows: int, column: int, count: int, tile: Pointer
+    ) -> None:
         keep_rolled(tile)
         first = pointer_to(matrix, row, column)
         row_step, column_step = matrix.strides[0] // size, matrix.strides[1] // size
@@ -144,11 +156,15 @@ def _tile_move(reading: bool, stored: Any, height: int) -> Callable[..., None]:
 
 
 def _transfer(reading: bool) -> Callable[..., None]:
-    def transfer(matrix: Any, row: Any, rows: Any, column: Any, count: Any, tile: Any) -> None:
+    def transfer(
+        matrix: np.ndarray, row: int, rows: int, column: int, count: int, tile: Pointer
+    ) -> None:
         raise NotImplementedError("only compiled code moves tiles")
 
     @overload(transfer, jit_options=JIT_OPTIONS)
-    def _choose(matrix: Any, row: Any, rows: Any, column: Any, count: Any, tile: Any) -> Any:
+    def _choose(
+        matrix: np.ndarray, row: int, rows: int, column: int, count: int, tile: Pointer
+    ) -> Callable[..., None]:
         if isinstance(tile.dtype, Lanes):
             return _tile_move(reading, matrix.dtype, tile.dtype.width)
         return _row_move(reading, matrix.dtype)
