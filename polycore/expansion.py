@@ -11,7 +11,7 @@ from polycore.arrays.checks import check_out, check_points, check_shape
 from polycore.arrays.libraries import Library, library_of
 from polycore.arrays.numpy_input import floats
 from polycore.arrays.refusals import Origin
-from polycore.arrays.spaces import HOST
+from polycore.arrays.spaces import HOST, Space
 from polycore.kernels.interface import Array, Direction, Statistics, Terms
 from polycore.statistics.moments import Moments
 from polycore.terms.plan import Plan
@@ -68,10 +68,13 @@ class Expansion:
         >>> polycore.Basis(2, 2).jvp([2.0, 3.0], [1.0, 0.0])
         array([1., 0., 4., 3., 0.])
         """
-        library, terms = self._accept(x)
-        wide, vectors = self._alike(library, terms.x, "v", v, self.plan.n_features)
-        along = Terms(self.plan, wide, terms.statistics, (Direction(vectors),))
-        return operations.expand(library.space, along).astype(terms.x.dtype, copy=False)
+        space, dtype, points, vectors = _pair(x, "v", v)
+        if vectors.shape != points.shape:
+            check_points(points.shape, self.plan.n_features)
+            check_shape("v", vectors.shape, points.shape)
+        along = Terms(self.plan, points, self.statistics, (Direction(vectors),))
+        out = operations.expand(space, along)
+        return out if out.dtype == dtype else out.astype(dtype)
 
     def vjp(self, x: ArrayLike, g: ArrayLike) -> Array:
         """The gradient at x of the terms weighted by g: (..., d), (..., P) -> (..., d).
@@ -79,23 +82,9 @@ class Expansion:
         >>> polycore.Basis(2, 2).vjp([0.0, 3.0], [1.0, 1.0, 1.0, 1.0, 1.0])
         array([4., 7.])
         """
-        library, terms = self._accept(x)
-        wide, cotangent = self._alike(library, terms.x, "g", g, self.plan.n_terms)
-        out = operations.pull_back(
-            library.space, Terms(self.plan, wide, terms.statistics), cotangent
-        )
-        return out.astype(terms.x.dtype, copy=False)
-
-    def _alike(
-        self, library: Library, x: Array, name: str, other: ArrayLike, width: int
-    ) -> tuple[Array, Array]:
-        """x and an array with a row for each of its own, in one dtype."""
-        check_points(x.shape, self.plan.n_features)
-        array = library.floats(name, other)
-        check_shape(name, array.shape, (*x.shape[:-1], width))
-        # Rounding a wider array to half precision would be a second rounding.
-        wide = x if x.itemsize > 2 or array.dtype == x.dtype else x.astype(np.float32)
-        return wide, array.astype(wide.dtype, copy=False)
+        space, dtype, points, cotangent = _pair(x, "g", g)
+        out = operations.pull_back(space, Terms(self.plan, points, self.statistics), cotangent, "g")
+        return out if out.dtype == dtype else out.astype(dtype)
 
     def derivative(self, x: ArrayLike, by: Iterable[int]) -> Array:
         """One partial derivative of every term: (..., d) -> (..., P).
@@ -145,16 +134,28 @@ class Expansion:
         >>> polycore.Basis(2, 2).evaluate([[2.0, 3.0]], [1, 0, 0, 0, 2])
         array([20.])
         """
-        library, (plan, points, statistics, _) = self._accept(x)
-        given = library.floats("coef", coef)
+        (_, space, as_floats), plan = library_of(x), self.plan
+        points, given = as_floats("x", x), as_floats("coef", coef)
         if given.ndim not in (1, 2) or len(given) != plan.n_terms:
             raise ValueError(
                 f"coef has shape {given.shape}, expected ({plan.n_terms},) or ({plan.n_terms}, k)"
             )
-        dtype = np.float64 if 8 in (points.itemsize, given.itemsize) else np.float32
-        weights = (given[None] if given.ndim == 1 else given.T).astype(dtype, copy=False)
-        terms = Terms(plan, points.astype(dtype, copy=False), statistics)
-        out = operations.evaluate(library.space, terms, weights)
-        if points.dtype == given.dtype:
-            out = out.astype(points.dtype, copy=False)
+        weights, dtype = given[None] if given.ndim == 1 else given.T, points.dtype
+        if dtype != given.dtype or dtype.itemsize == 2:
+            wide = np.float64 if 8 in (dtype.itemsize, given.itemsize) else np.float32
+            points, weights = points.astype(wide, copy=False), weights.astype(wide, copy=False)
+        out = operations.evaluate(space, Terms(plan, points, self.statistics), weights)
+        if dtype.itemsize == 2 and dtype == given.dtype:
+            out = out.astype(dtype)
         return out[..., 0] if given.ndim == 1 else out
+
+
+def _pair(x: ArrayLike, name: str, other: ArrayLike) -> tuple[Space, np.dtype, Array, Array]:
+    """x's space and dtype; then x and the other array, in one dtype."""
+    _, space, as_floats = library_of(x)
+    points, array = as_floats("x", x), as_floats(name, other)
+    if array.dtype != (dtype := points.dtype):
+        if dtype.itemsize == 2:  # rounding the wider array to it would be a second rounding
+            points = points.astype(np.float32)
+        array = array.astype(points.dtype, copy=False)
+    return space, dtype, points, array

@@ -5,10 +5,22 @@ Whatever reaches a kernel passes `_checked` here, by whichever route it came.
 
 import math
 from collections.abc import Iterator
+from typing import Literal
 
+import numpy as np
+
+from polycore.arrays import memory
 from polycore.arrays.checks import check_points, check_shape
-from polycore.arrays.spaces import HOST, Space
-from polycore.kernels.interface import MOST_DIRECTIONS, Array, Direction, GroupMoments, Terms
+from polycore.arrays.spaces import CPU_KERNELS, HOST, Space
+from polycore.kernels.interface import (
+    MOST_DIRECTIONS,
+    Array,
+    Direction,
+    GroupMoments,
+    Statistics,
+    Terms,
+)
+from polycore.terms.plan import Plan
 
 _FEWEST_BLOCK_ROWS = 16
 
@@ -17,37 +29,46 @@ def rows(array: Array) -> Array:
     """(..., k) as (n, k); a view wherever the layout allows."""
     if array.ndim == 2:
         return array
+    if array.ndim == 1:  # quicker than reshaping
+        return array[None]
     return array.reshape(math.prod(array.shape[:-1]), array.shape[-1])
 
 
 def _checked(space: Space, terms: Terms) -> Terms:
     """The same terms with their arrays as matrices, if the kernels can take them."""
     plan, x, statistics, directions = terms
-    if not (x.ndim and x.shape[-1] == plan.n_features):
-        check_points(x.shape, plan.n_features)
+    shape = x.shape
+    if not (shape and shape[-1] == plan.n_features):
+        check_points(shape, plan.n_features)
     space.check_memory("x", x)
     if statistics is not None:
-        _check_statistic(space, "means", statistics.means, plan.n_terms, statistics.memo is None)
-        _check_statistic(space, "stds", statistics.stds, plan.n_terms, statistics.memo is None)
+        memo = statistics.memo
+        if memo is None or memo.get("checked size") != plan.n_terms:
+            _check_statistics(space, statistics, plan.n_terms)
     if not directions:
-        return terms if x.ndim == 2 else Terms(plan, rows(x), statistics)
+        return terms if len(shape) == 2 else Terms(plan, rows(x), statistics)
     if len(directions) > MOST_DIRECTIONS:
         raise ValueError(f"got {len(directions)} directions, expected at most {MOST_DIRECTIONS}")
-    matrices = [
-        Direction(_operand(space, "the direction", vectors, tuple(x.shape), x), order)
-        for vectors, order in directions
-    ]
-    return Terms(plan, rows(x), statistics, tuple(matrices))
+    matrices = []
+    for vectors, order in directions:
+        matrix = _operand(space, "the direction", vectors, tuple(shape), x)
+        if len(shape) != 2:
+            matrices.append(Direction(matrix, order))
+    return Terms(plan, rows(x), statistics, tuple(matrices)) if matrices else terms
 
 
-def _check_statistic(space: Space, name: str, vector: Array, size: int, is_beside_x: bool) -> None:
-    if vector.shape != (size,):
-        check_shape(name, vector.shape, (size,))
-    holder = space if is_beside_x else HOST
-    if not holder.is_float64_vector(vector):
-        raise TypeError(f"{name} has dtype {vector.dtype}, expected contiguous float64")
-    if holder is not HOST:
-        holder.check_memory(name, vector)
+def _check_statistics(space: Space, statistics: Statistics, size: int) -> None:
+    means, stds, memo = statistics
+    holder = space if memo is None else HOST
+    for name, vector in (("means", means), ("stds", stds)):
+        if vector.shape != (size,):
+            check_shape(name, vector.shape, (size,))
+        if not holder.is_float64_vector(vector):
+            raise TypeError(f"{name} has dtype {vector.dtype}, expected contiguous float64")
+        if holder is not HOST:
+            holder.check_memory(name, vector)
+    if memo is not None:  # they never change
+        memo["checked size"] = size
 
 
 def _operand(space: Space, name: str, array: Array, shape: tuple[int, ...], x: Array) -> Array:
@@ -63,7 +84,7 @@ def _operand(space: Space, name: str, array: Array, shape: tuple[int, ...], x: A
 def _checked_weights(space: Space, terms: Terms, weights: Array) -> Array:
     if terms.x.itemsize < 4:
         raise TypeError(f"x has dtype {terms.x.dtype}, expected float32 or float64 beside weights")
-    shape = (weights.shape[0] if weights.ndim else 1, terms.plan.n_terms)
+    shape = len(weights) if weights.ndim else 1, terms.plan.n_terms
     return _operand(space, "weight", weights, shape, terms.x)
 
 
@@ -72,18 +93,22 @@ def _vanishes(terms: Terms) -> bool:
     plan, _, _, directions = terms
     if not directions:
         return not plan.n_terms
-    return not len(plan.inputs) or sum([each.order for each in directions]) > plan.options.highest
+    degree = plan.options.highest
+    for each in directions:
+        degree -= each.order
+    return degree < 0 or not len(plan.inputs)
 
 
 def expand(space: Space, terms: Terms, out: Array | None = None) -> Array:
     """The terms: (..., P). `out` must have a 2-D view."""
     x, n_terms = terms.x, terms.plan.n_terms
     terms = _checked(space, terms)
-    if out is None:
-        out = space.empty((*x.shape[:-1], n_terms), x)
-        target = out if x.ndim == 2 else rows(out)
-    else:
+    if out is not None:
         target = _operand(space, "out", out, (*x.shape[:-1], n_terms), x)
+    elif x.ndim == 2:
+        target = out = space.empty((len(x), n_terms), x)
+    else:
+        target = rows(out := space.empty((*x.shape[:-1], n_terms), x))
     if terms.directions and _vanishes(terms):
         target[...] = 0
     elif n_terms and len(target):
@@ -91,19 +116,31 @@ def expand(space: Space, terms: Terms, out: Array | None = None) -> Array:
     return out
 
 
-def _gradient_array(space: Space, terms: Terms) -> Array:
-    out = space.empty(tuple(terms.x.shape), terms.x)
-    if len(terms.plan.inputs) < terms.plan.n_features or _vanishes(terms):
+def expand_and_watch(
+    plan: Plan, x: np.ndarray, order: Literal["C", "F"], watch: np.ndarray
+) -> np.ndarray:
+    """The terms of (n, d) on the CPU. It sets `watch[1]` if a mapped input exceeds ±`watch[0]`."""
+    terms = _checked(HOST, Terms(plan, x))
+    out = memory.empty((len(terms.x), plan.n_terms), x.dtype, order)
+    if out.size:
+        CPU_KERNELS.expand(terms, out, watch)
+    return out
+
+
+def _gradient_array(space: Space, terms: Terms, vanishes: bool) -> Array:
+    plan, x, _, _ = terms
+    out = space.empty(tuple(x.shape), x)
+    if vanishes or len(plan.inputs) < plan.n_features:
         out[...] = 0
     return out
 
 
-def pull_back(space: Space, terms: Terms, cotangent: Array) -> Array:
+def pull_back(space: Space, terms: Terms, cotangent: Array, name: str = "the cotangent") -> Array:
     """The gradient by x of sum(cotangent * terms): (..., d)."""
     checked, x, plan = _checked(space, terms), terms.x, terms.plan
-    cotangent = _operand(space, "the cotangent", cotangent, (*x.shape[:-1], plan.n_terms), x)
-    out = _gradient_array(space, terms)
-    if len(cotangent) and len(plan.inputs) and not _vanishes(terms):
+    cotangent = _operand(space, name, cotangent, (*x.shape[:-1], plan.n_terms), x)
+    out = _gradient_array(space, terms, vanishes := _vanishes(terms))
+    if len(cotangent) and len(plan.inputs) and not vanishes:
         space.kernels.pull_back(checked, cotangent, rows(out))
     return out
 
@@ -128,11 +165,12 @@ def evaluate(space: Space, terms: Terms, weights: Array) -> Array:
     """terms @ weights.T, for weights (k, P): (..., k)."""
     x, terms = terms.x, _checked(space, terms)
     weights = _checked_weights(space, terms, weights)
-    out = space.empty((*x.shape[:-1], len(weights)), x)
+    is_matrix = x.ndim == 2
+    out = space.empty((len(x), len(weights)) if is_matrix else (*x.shape[:-1], len(weights)), x)
     if _vanishes(terms) or 0 in out.shape:
         out[...] = 0
     elif len(weights) <= space.kernels.most_fused_outputs:
-        space.kernels.evaluate(terms, weights, rows(out))
+        space.kernels.evaluate(terms, weights, out if is_matrix else rows(out))
     else:
         for span, block in _blocks(space, terms):
             space.matmul(block, weights.T, rows(out)[span])
@@ -156,7 +194,7 @@ def evaluate_gradients(
     if for_x:
         outputs = len(weights := _checked_weights(space, checked, weights))
     cotangent = _operand(space, "the cotangent", cotangent, (*x.shape[:-1], outputs), x)
-    by_x: Array = _gradient_array(space, terms) if for_x else None
+    by_x: Array = _gradient_array(space, terms, _vanishes(terms)) if for_x else None
     by_weights: Array = None
     if for_weights:
         by_weights = _checked_weights(space, checked, space.empty((outputs, n_terms), x))

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from functools import lru_cache
-from typing import Self, TypeAlias
+from typing import Literal, Self, TypeAlias
 
 import numpy as np
 import scipy.sparse
@@ -12,16 +12,14 @@ from sklearn.base import BaseEstimator, OneToOneFeatureMixin, TransformerMixin
 from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted
 
-from polycore import operations
+from polycore import overflow
 from polycore.adapters.sklearn import inputs
-from polycore.arrays import memory, overflow, resolution
+from polycore.arrays import resolution
 from polycore.arrays.numpy_input import floats
 from polycore.arrays.refusals import Origin
-from polycore.arrays.spaces import HOST
 from polycore.arrays.tables import Table
 from polycore.basis import Basis
 from polycore.kernels.cpu import csr as sparse
-from polycore.kernels.interface import Terms
 from polycore.ranges import domain_of
 from polycore.terms.options import MAX_TERMS
 
@@ -107,12 +105,8 @@ class PolynomialFeatures(TransformerMixin, BaseEstimator):
         values = inputs.new_rows(self, X)
         if not isinstance(values, np.ndarray):
             return self._transform_sparse(values, Origin("X", X))
-        plan, x = self.basis_.plan, floats("X", values)
-        out = memory.empty((len(x), plan.n_terms), x.dtype, "F") if self.order == "F" else None
-        out = operations.expand(HOST, Terms(plan, x), out)
-        if overflow.is_possible(plan, x):
-            overflow.check_dense(self.basis_, x, out, Origin("X", X))
-        return out
+        order: Literal["C", "F"] = "F" if self.order == "F" else "C"
+        return overflow.expand(self.basis_, floats("X", values), order, X)
 
     def _transform_sparse(self, X: Sparse, origin: Origin) -> Sparse:
         sparse.check_stays_sparse(self.basis_.options)

@@ -10,6 +10,7 @@ from polycore.kernels.cpu.launch import CpuKernels
 from polycore.kernels.cpu.simd.storage import STORED_TYPES
 from polycore.kernels.interface import Array, Kernels
 
+CPU_KERNELS = CpuKernels()
 _FLOAT64 = np.dtype(np.float64)
 
 
@@ -33,7 +34,7 @@ class Space(Protocol):
 class HostSpace:
     """NumPy arrays."""
 
-    kernels: Kernels = CpuKernels()
+    kernels: Kernels = CPU_KERNELS
 
     def empty(self, shape: tuple[int, ...], like: np.ndarray) -> np.ndarray:
         return memory.empty(shape, like.dtype)

@@ -40,7 +40,8 @@ class Plan:
     factors: np.ndarray  # (input, exponent) of slots 1, 2, ..., by exponent and then input
     stages: tuple[np.ndarray, ...]  # helper runs; each stage needs only earlier ones
     outputs: np.ndarray  # runs (left, right, length)
-    _derived: dict[Hashable, Any] = field(default_factory=dict, repr=False)
+    # What `derived` has built. A call on one row saves a tenth by keeping its own entries here.
+    memo: dict[Hashable, Any] = field(default_factory=dict, repr=False)
 
     @cached_property
     def n_features(self) -> int:
@@ -121,11 +122,11 @@ class Plan:
 
     def derived(self, build: Callable[..., _Derived], *arguments: Hashable) -> _Derived:
         """`build(plan, *arguments)`, kept as long as the plan: a back end's own tables."""
-        key = (build, *arguments)
+        key = build, arguments
         try:
-            return self._derived[key]
+            return self.memo[key]
         except KeyError:
-            return self._derived.setdefault(key, build(self, *arguments))
+            return self.memo.setdefault(key, build(self, *arguments))
 
 
 def starts(lengths: np.ndarray) -> np.ndarray:

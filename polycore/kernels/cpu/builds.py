@@ -32,6 +32,9 @@ from polycore.terms.plan import Plan
 
 _WORKER_GAP = 4096  # bytes, so that no core prefetches the scratch memory of the next
 _LAYOUT_SIZE = len(Planes._fields)
+# Allocating scratch memory would be a tenth of a small call. A thread pops some, and puts it back.
+_SPARE_BYTES = 2**16
+_spare_scratch: list[np.ndarray] = []
 
 
 class Role(Enum):
@@ -41,6 +44,7 @@ class Role(Enum):
     RESULT = auto()
     WEIGHTS = auto()  # contiguous, in the dtype of the arithmetic
     SUMS = auto()  # float64, (workers, rows, columns)
+    WATCH = auto()  # a float64 vector that all workers share
 
 
 @dataclass(frozen=True, eq=False)
@@ -86,17 +90,29 @@ class Build:
         operands: tuple[np.ndarray, ...],
         workers: int = 0,
     ) -> None:
-        x = operands[0]
+        """`workers`, if given, is what `count_workers` said."""
+        x, given = operands[0], None
         work = len(x) * self._row_work
-        workers = workers or (1 if work < threads.PARALLEL_WORK else self.count_workers(x))
-        given = None
         if directions:
-            padding = [x] * (MOST_DIRECTIONS - len(directions))
-            given = (*[each.vectors for each in directions], *padding), self._planes
-        scratch = np.empty((workers, self._scratch_bytes), np.uint8)
+            vectors: tuple[np.ndarray, ...] = ()
+            for each in directions:
+                vectors += (each.vectors,)
+            given = vectors + (x,) * (MOST_DIRECTIONS - len(vectors)), self._planes
+        is_small = work < threads.PARALLEL_WORK and self._scratch_bytes <= _SPARE_BYTES
+        if is_small:
+            try:
+                scratch = _spare_scratch.pop()
+            except IndexError:
+                scratch = np.empty((1, _SPARE_BYTES), np.uint8)
+        else:
+            scratch = np.empty((workers or self.count_workers(x), self._scratch_bytes), np.uint8)
         table = self._no_scaling if scaling is None else scaling
         arguments = self._steps, self._recurrence, self.mapping, table, scratch, given, operands
-        self._kernel(arguments, workers, work)
+        if is_small:
+            self._kernel.run_share(arguments, 0, 1)
+            _spare_scratch.append(scratch)
+        else:
+            self._kernel(arguments, len(scratch), work)
 
 
 @compiled
@@ -138,6 +154,7 @@ def _compile(
         Role.RESULT: types.Array(element, 2, "A"),
         Role.WEIGHTS: types.Array(computed, 2, "C", readonly=True),
         Role.SUMS: types.float64[:, :, ::1],
+        Role.WATCH: types.float64[::1],
     }
     indices, table = types.int64[:, ::1], types.Array(computed, 2, "C")
     vectors = types.UniTuple(type_of[Role.GIVEN], MOST_DIRECTIONS)

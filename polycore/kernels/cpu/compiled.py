@@ -36,24 +36,24 @@ class Kernel:
         self._signature = types.void(types.Tuple(operands), types.intp, types.intp)
         self._dispatcher = _dispatcher(function, name, **options)
         # The entry point itself: it takes every layout, and skips the dispatch on types.
-        self._run_share = self._dispatcher.compile(self._signature)
+        self.run_share = self._dispatcher.compile(self._signature)
         self._dispatcher.disable_compile()
         self._pacers: dict[int, threads.Pacer] = defaultdict(threads.Pacer)
 
     def __call__(self, operands: Operands, workers: int, work: int) -> None:
         if workers == 1:
-            self._run_share(operands, 0, 1)
+            self.run_share(operands, 0, 1)
             return
 
         def on_own() -> None:
             for worker in range(workers):
-                self._run_share(operands, worker, workers)
+                self.run_share(operands, worker, workers)
 
         def in_pool() -> None:
             if threads.has_openmp():
                 threads.run_in_openmp(partial(self._run_in_pool, operands, workers))
             else:
-                python_pool.run(lambda worker: self._run_share(operands, worker, workers), workers)
+                python_pool.run(lambda worker: self.run_share(operands, worker, workers), workers)
 
         self._pacers[work.bit_length()].run(work, in_pool, on_own)
 

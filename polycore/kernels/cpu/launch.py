@@ -11,25 +11,28 @@ from polycore.kernels.cpu.tiling import RowCost, tile_rows
 from polycore.kernels.interface import GroupMoments, Terms
 from polycore.terms.plan import Plan
 
-GIVEN, RESULT, WEIGHTS, SUMS = Role
-_EXPAND = Sweep(sweeps.expand, (GIVEN, RESULT))
+GIVEN, RESULT, WEIGHTS, SUMS, WATCH = Role
+_EXPAND = Sweep(sweeps.expand, (GIVEN, RESULT, WATCH))
 _PULL_BACK = Sweep(sweeps.pull_back, (GIVEN, GIVEN, RESULT), has_adjoints=True)
 _EVALUATE = Sweep(sweeps.evaluate, (GIVEN, WEIGHTS, RESULT))
 _EVALUATE_GRADIENTS = Sweep(
     sweeps.evaluate_gradients, (GIVEN, WEIGHTS, GIVEN, RESULT, SUMS), passes=2, has_adjoints=True
 )
 _MOMENTS = Sweep(sweeps.moments, (GIVEN, SUMS), passes=3, has_state=True)
+_NO_WATCH = np.empty(0)
 
 
 class CpuKernels:
     most_fused_outputs = 16
     block_size = 2**20
 
-    def expand(self, terms: Terms, out: np.ndarray) -> None:
+    def expand(self, terms: Terms, out: np.ndarray, watch: np.ndarray = _NO_WATCH) -> None:
+        """For `watch`, see `sweeps.expand`."""
+        x = terms.x
         row_stride, column_stride = out.strides
-        order = "F" if row_stride < column_stride else "C" if terms.x.flags.c_contiguous else ""
+        order = "F" if row_stride < column_stride else "C" if x.flags.c_contiguous else ""
         build, scaling = _prepare(_EXPAND, terms, 0, order)
-        build.run(scaling, terms.directions, (terms.x, out))
+        build.run(scaling, terms.directions, (x, out, watch))
 
     def pull_back(self, terms: Terms, cotangent: np.ndarray, out: np.ndarray) -> None:
         build, scaling = _prepare(_PULL_BACK, terms)
@@ -73,12 +76,14 @@ def _prepare(
     """The build for a call, and its table of statistics."""
     plan, x, statistics, directions = terms
     is_double = x.itemsize == 8 or sweep.has_state
-    scaling = None if statistics is None else table_of(statistics, is_double)
-    is_double = is_double if scaling is None else scaling.itemsize == 8
-    orders = tuple([each.order for each in directions]) if directions else ()
-    row_bits = len(x).bit_length()
-    build = plan.derived(_build, sweep, x.dtype, is_double, orders, row_bits, outputs, order)
-    return build, scaling
+    scaling = None
+    if statistics is not None and (scaling := table_of(statistics, is_double)) is not None:
+        is_double = scaling.itemsize == 8
+    orders: tuple[int, ...] = ()
+    for each in directions:  # quicker than a comprehension, for so few
+        orders += (each.order,)
+    key = sweep, x.dtype, is_double, orders, len(x).bit_length(), outputs, order
+    return plan.memo.get(key) or plan.memo.setdefault(key, _build(plan, *key)), scaling
 
 
 def _build(

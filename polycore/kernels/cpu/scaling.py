@@ -22,14 +22,15 @@ _UNCHANGED, _NARROW, _WIDE = range(3)
 def table_of(statistics: Statistics, is_double: bool) -> np.ndarray | None:
     """None if they change nothing. It is float64 if `is_double`, or if float32 is not enough."""
     means, stds, memo = statistics
-    if memo is not None and (__name__, is_double) in memo:
-        return memo[__name__, is_double]
+    key = "CPU table, float64" if is_double else "CPU table"
+    if memo is not None and key in memo:
+        return memo[key]
     shape = 2, len(means) + 1
     wide, narrow = np.empty(shape), np.empty((2, 0) if is_double else shape, np.float32)
     _compiled()((means, stds, wide, narrow), 1, 0)
     table = (None, narrow, wide)[int(wide.item(-1))]
     if memo is not None:
-        memo[__name__, is_double] = table
+        memo[key] = table
     return table
 
 

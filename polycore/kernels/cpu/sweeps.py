@@ -9,7 +9,14 @@ directions gets None, and Numba drops the code for them.
 import numpy as np
 
 from polycore.kernels.cpu.planes import Directions, fill_planes, pull_plane, pull_planes, push
-from polycore.kernels.cpu.simd.lanes import lane_sum, larger_size, plus, times, times_unless_zero
+from polycore.kernels.cpu.simd.lanes import (
+    exceeds,
+    lane_sum,
+    larger_size,
+    plus,
+    times,
+    times_unless_zero,
+)
 from polycore.kernels.cpu.simd.pointers import (
     Pointer,
     advance,
@@ -149,12 +156,30 @@ def _write_gradient(
         inputs = advance(inputs, step.length)
 
 
+@inlined
+def _watch_inputs(
+    slots: Pointer, spare: Pointer, rows: int, tables: Tables, watch: np.ndarray
+) -> None:
+    """It counts the large ones, since a sum vectorizes along a row and a maximum does not."""
+    count, size, inputs = broadcast(slots, 0.0), broadcast(slots, watch[0]), advance(slots, 1)
+    for at in range(1, tables.recurrence_start):
+        length = tables.steps[at].length
+        for i in range(length):
+            count = plus(count, exceeds(inputs[i], size))
+        inputs = advance(inputs, length)
+    spare[0] = count
+    silence_padding(spare, 1, rows)
+    if lane_sum(spare[0]) > 0:
+        watch[1] = 1
+
+
 @compiled
 def expand(
     slots: Pointer, directions: Directions | None, operands: Operands, tables: Tables, share: Share
 ) -> None:
+    """Unless `watch` is empty, `watch[1]` is set if a mapped input's size exceeds `watch[0]`."""
     keep_rolled(slots)
-    (x, out), (start, stop, _) = operands, share
+    (x, out, watch), (start, stop, _) = operands, share
     panel, (n_rows, n_terms) = advance(slots, _sizes(directions, tables)[0]), out.shape
     if out.strides[0] < out.strides[1] and stop - start < n_rows:
         # Workers that met in each fresh page would all clear it, so each opens its own columns.
@@ -163,6 +188,8 @@ def expand(
     for row in range(start, stop, tile_pace(out, panel)):
         rows, column = smaller(width(slots), stop - row), 0
         step = _fill(slots, directions, x, row, rows, tables)
+        if watch.size:
+            _watch_inputs(slots, panel, rows, tables, watch)
         while column < n_terms:
             count = panel_count(slots, n_terms - column)
             step = _terms(slots, directions, tables, step, column, count, panel)

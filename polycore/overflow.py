@@ -1,23 +1,29 @@
 """Reporting terms that overflow, as NumPy would. The result is read only if the input is huge."""
 
-import math
 import warnings
+from typing import Literal
 
 import numpy as np
 
+from polycore import operations
 from polycore.arrays.refusals import Origin
 from polycore.basis import Basis
 from polycore.terms.options import Options
-from polycore.terms.plan import Plan
 
 
-def is_possible(plan: Plan, x: np.ndarray) -> bool:
-    """False if x is surely too small to overflow."""
-    return not _is_within(x, plan.derived(_safe_size_of_plan, x.dtype))
+def expand(basis: Basis, x: np.ndarray, order: Literal["C", "F"], source: object) -> np.ndarray:
+    """The terms of x, (n, d), which holds the values of the user's `source`."""
+    plan, key = basis.plan, (__name__, x.dtype)
+    if (blank := plan.memo.get(key)) is None:
+        blank = plan.memo[key] = np.array([_safe_size(plan.options, x.dtype), 0])
+    watch = blank.copy()
+    terms = operations.expand_and_watch(plan, x, order, watch)
+    if watch.item(1):
+        _check_dense(basis, x, terms, Origin("X", source))
+    return terms
 
 
-def check_dense(basis: Basis, x: np.ndarray, terms: np.ndarray, origin: Origin) -> None:
-    """`terms`, (n, P), is the expansion of x, (n, d)."""
+def _check_dense(basis: Basis, x: np.ndarray, terms: np.ndarray, origin: Origin) -> None:
     # NaN and infinity that came with x are no overflow, so a harmless value takes their place.
     domain = basis.options.domain
     harmless = np.array(domain[0] if domain else 0, x.dtype)
@@ -38,7 +44,7 @@ def check_sparse(
 ) -> None:
     """Both are CSR's (values, columns, starts), and x is finite."""
     values, columns, starts = x
-    if _is_within(values, _safe_size(options, values.dtype)):
+    if abs(values).max(initial=0) <= _safe_size(options, values.dtype):
         return
     for at in np.flatnonzero(~np.isfinite(terms[0]))[:1]:
         row = int(np.searchsorted(terms[2], at, "right")) - 1
@@ -46,31 +52,12 @@ def check_sparse(
         _report(origin.cell(row, int(columns[entry]), values[entry]), values.dtype)
 
 
-def _is_within(values: np.ndarray, size: float) -> bool:
-    """By the quickest of three ways for so many values. NaN is not within."""
-    count = values.size
-    if count <= 16:
-        return math.hypot(*values.ravel().tolist()) < size
-    if count <= 4096 and values.itemsize > 2:
-        return math.sqrt(np.vdot(values, values)) < size
-    return float(values.max()) < size and float(values.min()) > -size
-
-
-def _safe_size_of_plan(plan: Plan, dtype: np.dtype) -> float:
-    return _safe_size(plan.options, dtype)
-
-
 def _safe_size(options: Options, dtype: np.dtype) -> float:
-    """Inputs smaller than this give finite terms."""
+    """Inputs up to this size, once mapped from their domain, give finite terms."""
     largest = float(np.finfo(dtype if dtype.kind == "f" else np.float32).max)
     size = (largest / 2) ** (1 / max(options.highest, 1))
-    if options.family != "power":  # each step of a recurrence multiplies by under 2 |t| + degree
-        size = (size - options.highest) / 2
-    if options.domain is None:
-        return size
-    low, high = np.array(options.domain) / 2
-    with np.errstate(over="ignore"):
-        return float((size * (high - low) - abs(low + high)).min())
+    # Each step of a recurrence multiplies by under 2 |t| + degree.
+    return size if options.family == "power" else (size - options.highest) / 2
 
 
 def _report(cell: str, dtype: np.dtype) -> None:
@@ -82,4 +69,4 @@ def _report(cell: str, dtype: np.dtype) -> None:
     if (action := np.geterr()["over"]) == "raise":
         raise FloatingPointError(message)
     if action != "ignore":
-        warnings.warn(message, RuntimeWarning, stacklevel=5)
+        warnings.warn(message, RuntimeWarning, stacklevel=6)
