@@ -7,10 +7,12 @@ with requires("sklearn"):
     from polycore.adapters.sklearn.fitted import CoefficientWarning
     from polycore.adapters.sklearn.regressor import PolynomialRegressor
     from polycore.adapters.sklearn.selector import SparsePolynomialRegressor
+    from polycore.fitting.sobol import SobolIndices
 
 __all__ = [
     "CoefficientWarning",
     "PolynomialFeatures",
     "PolynomialRegressor",
+    "SobolIndices",
     "SparsePolynomialRegressor",
 ]

@@ -6,9 +6,12 @@ from typing import Any
 import numpy as np
 from sklearn.utils.validation import check_is_fitted
 
+from polycore.adapters.sklearn import inputs
 from polycore.adapters.sklearn.features import term_names
 from polycore.adapters.sklearn.streaming import StreamingRegressor
+from polycore.fitting import sobol
 from polycore.fitting.model import Model
+from polycore.fitting.sobol import SobolIndices
 from polycore.terms.options import whole_number
 
 
@@ -33,6 +36,27 @@ class FittedPolynomial(StreamingRegressor):
     def hessian(self, X: Any) -> np.ndarray:
         """The model's second derivatives: (n, d) -> (n, d, d), or (n, k, d, d)."""
         return self._per_target(self._map_rows(X, lambda x: self._model.derivatives(x, 2)))
+
+    def sobol_indices(self, dists: object = None) -> SobolIndices:
+        """The model's mean and variance for independent inputs, and each input's share of it.
+
+        They come exactly from the coefficients. A constant model's shares are NaN, with a warning.
+
+        Args:
+            dists: a frozen `scipy.stats` distribution for all inputs, a list of one for each, or a
+                dict by column name or number. A number holds its input fixed. An input with None,
+                or left out, is uniform over its training range.
+
+        >>> from polycore.adapters.sklearn import PolynomialRegressor
+        >>> X = np.array([[a, b] for a in (-1, 0, 1) for b in (-1, 0, 1)])
+        >>> indices = PolynomialRegressor(2).fit(X, X[:, 0] + X[:, 0] * X[:, 1]).sobol_indices()
+        >>> indices.first_order.round(9), indices.total_order.round(9)
+        (array([0.75, 0.  ]), array([1.  , 0.25]))
+        """
+        check_is_fitted(self)
+        given = {} if dists is None else inputs.by_column(self, "dists", dists)
+        found = sobol.indices(self._model, given, getattr(self, "feature_names_in_", None))
+        return SobolIndices(*(np.asarray(part)[0] for part in found)) if self._is_single else found
 
     def _per_target(self, values: np.ndarray) -> np.ndarray:
         return values[:, 0] if self._is_single else values

@@ -1,7 +1,7 @@
 """What the estimators accept: scikit-learn's conventions, with the core's reading of tables."""
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Set
 from contextlib import contextmanager
 from typing import Any
 
@@ -15,7 +15,7 @@ from polycore.arrays import refusals, tables
 from polycore.arrays.refusals import BadType, Origin
 from polycore.arrays.tables import Table
 from polycore.basis import Basis
-from polycore.terms.options import degree_unless_terms, is_sequence
+from polycore.terms.options import degree_unless_terms, is_sequence, whole_number
 
 _VALUES_IN_BLOCK = 2**20
 _ROWS_ON_TRIAL = 4096  # of a frame whose columns were numbers in `fit`
@@ -173,6 +173,12 @@ def basis_of(estimator: BaseEstimator, **options: Any) -> Basis:
 
 
 def _by_position(estimator: BaseEstimator, terms: Iterable[Any]) -> list[Any]:
+    position = _positions(estimator, "terms")
+    return [tuple(map(position, term)) if is_sequence(term) else term for term in terms]
+
+
+def _positions(estimator: BaseEstimator, argument: str) -> Callable[[object], object]:
+    """A function that turns a column's name into its number, and leaves all else alone."""
     names, width = getattr(estimator, "feature_names_in_", None), estimator.n_features_in_
     places = {} if names is None else {name: at for at, name in enumerate(names)}
 
@@ -186,6 +192,28 @@ def _by_position(estimator: BaseEstimator, terms: Iterable[Any]) -> list[Any]:
             return int(column[1:])
         first = list(places)[:10] or [f"x{at}" for at in range(min(width, 10))]
         known = ", ".join(map(repr, first)) + ", ..." * (width > 10)
-        raise ValueError(f"terms has the unknown column {column!r}; expected one of {known}")
+        raise ValueError(f"{argument} has the unknown column {column!r}; expected one of {known}")
 
-    return [tuple(map(position, term)) if is_sequence(term) else term for term in terms]
+    return position
+
+
+def by_column(estimator: BaseEstimator, argument: str, given: Any) -> dict[int, Any]:
+    """From one value for all columns, a list of one for each, or a mapping by name or number."""
+    width = estimator.n_features_in_
+    if hasattr(given, "items"):  # a pandas Series too
+        position, found = _positions(estimator, argument), {}
+        for key, value in given.items():
+            with both_error_types():
+                column = whole_number(f"a column of {argument}", position(key), 0)
+            if column >= width:
+                raise ValueError(f"{argument} has column {column}, but X had {width} columns")
+            if column in found:
+                raise ValueError(f"{argument} has column {key!r} twice, by name and by number")
+            found[column] = value
+        return found
+    if isinstance(given, Set):
+        raise BadType(f"{argument} is a set, which has no order; expected a list or a dict")
+    values = list(given) if is_sequence(given) else [given] * width
+    if len(values) != width:
+        raise ValueError(f"{argument} has {len(values)} entries, but X had {width} columns")
+    return dict(enumerate(values))

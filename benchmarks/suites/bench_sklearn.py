@@ -88,6 +88,29 @@ def sklearn_predict(case: Case) -> Contest:
     )
 
 
+def sobol_indices(case: Case) -> Contest:
+    from scipy import stats
+
+    from polycore.adapters.sklearn import PolynomialRegressor
+
+    x, dists = 4 * case.points() - 3, [stats.uniform(-1, 2)] * case.inputs
+    # The noise gives every term a coefficient.
+    y = x.sum(axis=1) + x[:, 0] * x[:, 1] + 1e-5 * case.random(1, 1)[:, 0]
+    model = PolynomialRegressor(**case.options).fit(x, y)
+
+    def sampled() -> np.ndarray:
+        found = stats.sobol_indices(func=lambda x: model.predict(x.T), n=4096, dists=dists, rng=0)
+        return found.total_order
+
+    shares = (3 + (np.arange(case.inputs) < 2)) / (3 * case.inputs + 1)
+    return Contest(
+        lambda: model.sobol_indices(dists).total_order,
+        {"SciPy's sampling": sampled},
+        shares,
+        unchecked=("SciPy's sampling",),
+    )
+
+
 FITS = doubles((100_000, 10, 3), (500_000, 5, 3), (2_000_000, 2, 3))
 in_order_f = partial(sklearn_transform, order="F")
 on_csr = partial(sklearn_transform, kind="csr")
@@ -129,4 +152,11 @@ TABLES = [
     ),
     Race("`predict`, large", sklearn_predict, [large(4, 3, "float64")], 8),
     Race("`predict`, one row", sklearn_predict, doubles((1, 4, 3)), 10),
+    Race(
+        "`sobol_indices`, 2,001 terms",
+        sobol_indices,
+        [Case(5000, 20, 5, "float64", extra=(("max_interaction", 2),))],
+        seconds=0.1,
+        note="The rival estimates the indices from 90,112 predictions.",
+    ),
 ]
