@@ -23,7 +23,7 @@ from polycore.arrays.numpy_input import floats
 from polycore.basis import Basis
 from polycore.derivatives import Call, Operand
 from polycore.standardizer import Standardizer
-from polycore.statistics.precision import MOST_LOSS
+from polycore.statistics.precision import MOST_LOSS, domain_exceeds_float32
 from polycore.terms.plan import Plan
 
 
@@ -108,18 +108,12 @@ def _accept(name: str, given: ArrayLike) -> jax.Array | np.ndarray:
     return array
 
 
-def _widest_offset(plan: Plan) -> float:
-    """The largest center of the domain, in half widths."""
-    center, _, gain = plan.mapping(np.float64)
-    return float(np.abs(center * gain).max(initial=0))
-
-
 def _accept_points(given: ArrayLike, plan: Plan) -> jax.Array | np.ndarray:
     x = _accept("x", given)
     check_points(x.shape, plan.n_features)
     if (
         not has_float64()
-        and plan.derived(_widest_offset) > 2**MOST_LOSS
+        and plan.derived(domain_exceeds_float32, MOST_LOSS)
         and operand_dtype("x", x.dtype.name, "float32") == "float64"
     ):
         raise ValueError(

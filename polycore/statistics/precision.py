@@ -5,6 +5,10 @@ Subtracting a mean of 2**b deviations cancels b of float32's 24 bits.
 
 from typing import Any
 
+import numpy as np
+
+from polycore.terms.plan import Plan
+
 # The bits that may be lost: where float64 is at hand; in an export, whose runtime may lack it; and
 # where there is none, so that the choice is to refuse.
 USUAL_LOSS, EXPORTED_LOSS, MOST_LOSS = 4, 10, 16
@@ -29,3 +33,9 @@ def needs_gain(std: float) -> bool:
 
 def forbids_gain(std: float) -> bool:
     return std > 2.0**890
+
+
+def domain_exceeds_float32(plan: Plan, lost_bits: int) -> bool:
+    """Whether rounding x to float32, before it is mapped from its domain, loses more bits."""
+    center, _, gain = plan.mapping(np.float64)
+    return bool((abs(center * gain) > 1 << lost_bits).any())
