@@ -1,5 +1,8 @@
 """The TensorFlow function and the Keras layer on TensorFlow, in every mode."""
 
+import functools
+import itertools
+
 import keras
 import numpy as np
 import pytest
@@ -7,8 +10,8 @@ import tensorflow as tf
 
 from polycore import Basis
 from polycore.adapters.keras import PolynomialExpansion
-from polycore.adapters.tensorflow import arrays, context, expand, function
-from polycore.kernels.cpu import launch as cpu
+from polycore.adapters.tensorflow import callback, expand, internals, operation
+from polycore.arrays.spaces import HOST
 from tests import oracle
 from tests.oracle import assert_close
 from tests.processes import run_python
@@ -23,12 +26,10 @@ def ours(x):
 
 
 def plain(x):
-    columns = []
-    for first, *rest in oracle.list_terms(3, 3):
-        columns.append(x[..., first])
-        for column in rest:
-            columns[-1] *= x[..., column]
-    return (tf.stack(columns, -1) - MEANS) / STDS
+    places = np.array([(*term, 3, 3)[:3] for term in oracle.list_terms(3, 3)]).T
+    padded = tf.concat([x, tf.ones_like(tf.stop_gradient(x)[..., :1])], -1)
+    a, b, c = (padded[..., None, :] @ np.eye(4)[:, place] for place in places)
+    return ((a * b * c)[..., 0, :] - MEANS) / STDS
 
 
 def reverse(f):
@@ -36,7 +37,7 @@ def reverse(f):
         with tf.GradientTape() as tape:
             tape.watch(x)
             out = tf.sin(f(x) / 4)
-        return tape.gradient(out, x)
+        return tf.convert_to_tensor(tape.gradient(out, x))
 
     return gradient
 
@@ -46,6 +47,21 @@ def forward(f):
         with tf.autodiff.ForwardAccumulator(x, tf.cos(x)) as accumulator:
             out = f(x)
         return accumulator.jvp(out)
+
+    return tangent
+
+
+def forward_by_tapes(f):
+    """The same as `forward`. Plain operations fail under some nestings of eager accumulators."""
+
+    def tangent(x):
+        with tf.GradientTape() as transposing:
+            with tf.GradientTape() as tape:
+                tape.watch(x)
+                out = f(x)
+            transposing.watch(cotangent := tf.ones(out.shape, out.dtype))
+            gradient = tape.gradient(out, x, cotangent)
+        return transposing.gradient(gradient, cotangent, tf.cos(x))
 
     return tangent
 
@@ -74,18 +90,39 @@ def graph(f, rows=None, **options):
     return tf.function(f, [tf.TensorSpec([rows, 3], tf.float64)], autograph=False, **options)
 
 
-MODES = {
+def picked_rows(f):
+    """Its gradient reaches f as `IndexedSlices`."""
+    return reverse(lambda x: tf.gather(f(x), [2, 0, 2]))
+
+
+def batch_jacobian(f):
+    return jacobian(f, "batch_jacobian")
+
+
+def vectorized(f):
+    return lambda x: tf.vectorized_map(f, x)
+
+
+def nested(*modes):
+    return lambda f: functools.reduce(lambda inner, mode: mode(inner), reversed(modes), f)
+
+
+NESTINGS = {
+    " over ".join(mode.__name__ for mode in modes): nested(*modes)
+    for depth in (1, 2, 3)
+    for modes in itertools.product([reverse, forward], repeat=depth)
+}
+MODES = NESTINGS | {
     "value": lambda f: f,
-    "gradient": reverse,
-    "third order": lambda f: reverse(reverse(reverse(f))),
-    "forward": forward,
-    "forward twice": lambda f: forward(forward(f)),
-    "forward over reverse": lambda f: forward(reverse(f)),
-    "reverse over forward": lambda f: reverse(forward(f)),
     "tangent in the gradient only": tangent_in_the_gradient_only,
+    "picked rows": picked_rows,
     "jacobian": jacobian,
-    "batch hessian": lambda f: jacobian(reverse(f), "batch_jacobian"),
-    "vectorized_map": lambda f: lambda x: tf.vectorized_map(reverse(f), x),
+    "batch jacobian": batch_jacobian,
+    "batch jacobian over reverse": nested(batch_jacobian, reverse),
+    "map": vectorized,
+    "map over reverse": nested(vectorized, reverse),
+    "reverse over map": nested(reverse, vectorized),
+    "reverse over batch jacobian": nested(reverse, batch_jacobian),
 }
 CONTEXTS = {
     "eager": lambda f: f,
@@ -95,31 +132,120 @@ CONTEXTS = {
 }
 
 
+@functools.cache
+def expected(mode):
+    steps = [
+        {"forward": forward_by_tapes}.get(name) or MODES[name] for name in mode.split(" over ")
+    ]
+    return tf.convert_to_tensor(nested(*steps)(plain)(tf.constant(X)))
+
+
 @pytest.fixture
 def kernel_calls(monkeypatch):
-    """The kernels that ran, with small jobs sent to them too."""
-    monkeypatch.setattr(function, "SMALLEST_KERNEL_JOB", 0)
+    """The kernels that ran, with their numbers of directions. Small jobs are sent to them too."""
+    monkeypatch.setattr(operation, "SMALLEST_KERNEL_JOB", 0)
     calls = []
-    for name in ("forward", "vjp"):
-        run = getattr(cpu, name)
-        monkeypatch.setattr(cpu, name, lambda *a, name=name, run=run: (calls.append(name), run(*a)))
+
+    def record(name, run, terms, *arrays):
+        calls.append((name, len(terms.directions)))
+        run(terms, *arrays)
+
+    for name in ("expand", "pull_back"):
+        run = functools.partial(record, name, getattr(HOST.kernels, name))
+        monkeypatch.setattr(HOST.kernels, name, run)
     return calls
 
 
-@pytest.mark.parametrize("wrap", CONTEXTS)
-@pytest.mark.parametrize("mode", MODES)
-def test_equals_plain_operations(mode, wrap, kernel_calls):
-    x = tf.constant(X)
-    assert_close(CONTEXTS[wrap](MODES[mode](ours))(x), MODES[mode](plain)(x))
-    if mode == "gradient":
-        assert kernel_calls == ([] if wrap == "xla" else ["forward", "vjp"])
+def highest_order(kernel_calls):
+    return max(directions + (name == "pull_back") for name, directions in kernel_calls)
 
 
-@pytest.mark.parametrize("rows", [4, None])
-@pytest.mark.parametrize("mode", ["third order", "forward", "forward over reverse", "jacobian"])
-def test_derivatives_from_outside_a_graph(mode, rows, kernel_calls):
-    x = tf.constant(X)
-    assert_close(MODES[mode](graph(ours, rows))(x), MODES[mode](plain)(x))
+@pytest.mark.parametrize(
+    ("mode", "wrap"),
+    [
+        *itertools.product(MODES, ["eager", "graph"]),
+        *itertools.product(["reverse", "forward over reverse", "reverse over map"], ["any batch"]),
+    ],
+)
+def test_kernels_equal_plain_operations(mode, wrap, kernel_calls):
+    assert_close(CONTEXTS[wrap](MODES[mode](ours))(tf.constant(X)), expected(mode))
+    assert kernel_calls
+    if mode in NESTINGS:
+        assert highest_order(kernel_calls) == mode.count(" over ") + 1
+    if mode in ("reverse", "forward"):
+        last = ("pull_back", 0) if mode == "reverse" else ("expand", 1)
+        assert set(kernel_calls) <= {("expand", 0), last}
+
+
+@pytest.mark.parametrize(
+    ("mode", "wrap"),
+    [
+        ("forward over forward", "graph"),
+        ("reverse over forward over reverse", "graph"),
+        ("reverse over batch jacobian", "any batch"),
+        ("reverse over reverse", "xla"),
+        ("forward over reverse", "xla"),
+        ("batch jacobian over reverse", "xla"),
+    ],
+)
+def test_the_lowered_form_equals_plain_operations(mode, wrap):
+    assert_close(CONTEXTS[wrap](MODES[mode](ours))(X), expected(mode))
+
+
+@pytest.mark.parametrize(
+    "mode",
+    ["reverse over reverse over reverse", "forward", "forward over reverse", "jacobian"],
+)
+def test_derivatives_from_outside_a_graph(mode, kernel_calls):
+    assert_close(MODES[mode](graph(ours))(tf.constant(X)), expected(mode))
+    assert highest_order(kernel_calls) >= mode.count(" over ") + 1
+
+
+def test_more_directions_than_a_kernel_takes(monkeypatch, kernel_calls):
+    monkeypatch.setattr(operation, "MOST_DIRECTIONS", 1)
+    mode = "reverse over reverse over reverse"
+    assert_close(MODES[mode](ours)(tf.constant(X)), expected(mode))
+    assert highest_order(kernel_calls) == 2
+
+
+@pytest.mark.parametrize("shape", [None, [None, None], [None, None, 3]])
+def test_shapes_that_a_graph_leaves_open(shape):
+    call = tf.function(reverse(ours), [tf.TensorSpec(shape, tf.float64)], autograph=False)
+    for rows in (4, 900):
+        x = tf.constant(sample((rows, 3) if shape == [None, None] else (2, rows // 2, 3)))
+        assert_close(call(x), reverse(plain)(x))
+        if not shape or shape[-1] is None:
+            with pytest.raises(tf.errors.InvalidArgumentError):
+                call(np.ones((rows * 3, 4)))
+
+
+@pytest.mark.parametrize("wrap", ["eager", "graph"])
+@pytest.mark.parametrize("cotangent", [np.ones((4, 19), "f"), np.ones((4, 18)), np.ones(())])
+def test_a_cotangent_of_another_type_or_shape_is_refused(cotangent, wrap):
+    def gradient(x):
+        with tf.GradientTape() as tape:
+            tape.watch(x)
+            out = ours(x)
+        return tape.gradient(out, x, tf.constant(cotangent))
+
+    with pytest.raises(ValueError, match=r"expected float64 with shape \(4, 19\)"):
+        CONTEXTS[wrap](gradient)(tf.constant(X))
+
+
+def test_statistics_are_not_differentiated():
+    means, x = tf.Variable(MEANS), tf.constant(X)
+    for wrap in ("eager", "any batch"):
+        with tf.GradientTape() as tape:
+            tape.watch(x)
+            out = CONTEXTS[wrap](lambda x: expand(x, BASIS, statistics=(means, STDS)))(x)
+        assert not tape.gradient(out, means, unconnected_gradients="zero").numpy().any()
+
+
+@pytest.mark.parametrize("jit_compile", [False, True])
+def test_a_far_domain_survives_constant_folding(jit_compile):
+    basis = Basis(1, 1, family="legendre", domain=(1.7e9, 1.7e9 + 3700))
+    call = tf.function(lambda x: expand(x, basis), jit_compile=jit_compile)
+    assert_close(call(tf.constant([[1.7e9]])), [[-1]], "f")
 
 
 def test_a_traced_function_needs_lowered_to_be_compiled_later(kernel_calls):
@@ -130,36 +256,36 @@ def test_a_traced_function_needs_lowered_to_be_compiled_later(kernel_calls):
 
 
 def test_kernels_run_in_fit_and_in_parallel_maps(monkeypatch, kernel_calls):
-    monkeypatch.setattr(function, "SMALLEST_KERNEL_JOB", 2**13)
+    monkeypatch.setattr(operation, "SMALLEST_KERNEL_JOB", 2**13)
     x = sample((2100, 3), np.float32)
     model = keras.Sequential([keras.layers.Dense(3), PolynomialExpansion(3), keras.layers.Dense(1)])
     model.compile("sgd", "mse")
     model.fit(x, x[:, 0], batch_size=1000, verbose=0)
-    assert kernel_calls[-4:] == ["forward", "vjp"] * 2  # the last batch is too small for them
+    assert kernel_calls[-4:] == [("expand", 0), ("pull_back", 0)] * 2  # the last batch is small
     kernel_calls.clear()
     batches = tf.data.Dataset.from_tensors(sample((120_000, 3))).repeat(6)
-    expected = oracle.expand(sample((120_000, 3)), degree=3)
+    exact = oracle.expand(sample((120_000, 3)), degree=3)
     for terms in batches.map(model.layers[1], num_parallel_calls=3):
-        assert_close(terms, expected)
-    assert kernel_calls == ["forward"] * 6
+        assert_close(terms, exact)
+    assert kernel_calls == [("expand", 0)] * 6
 
 
 @pytest.mark.parametrize("wrap", ["eager", "any batch"])
 def test_the_output_is_not_copied(wrap, monkeypatch):
-    addresses, empty = [], arrays._SPACE.empty
+    addresses, empty = [], callback._SPACE.empty
 
     def recording(*arguments):
         array = empty(*arguments)
         addresses.append(array.ctypes.data)
         return array
 
-    monkeypatch.setattr(arrays._SPACE, "empty", recording)
+    monkeypatch.setattr(callback._SPACE, "empty", recording)
     assert [np.asarray(CONTEXTS[wrap](ours)(sample((5000, 3)))).ctypes.data] == addresses
 
 
 def test_with_an_accelerator_graphs_stay_off_the_host(monkeypatch, kernel_calls):
-    monkeypatch.setattr(context, "_has_accelerator", lambda: True)
-    assert_close(graph(reverse(ours))(X), reverse(plain)(tf.constant(X)))
+    monkeypatch.setattr(internals, "has_accelerator", lambda: True)
+    assert_close(graph(reverse(ours))(X), expected("reverse"))
     assert not kernel_calls
 
 
@@ -174,8 +300,8 @@ def test_bad_input():
         expand(["a", "b", "c"], BASIS)
     with pytest.raises(ValueError, match="statistics"):
         expand(X, BASIS, statistics=(MEANS[:3], STDS[:3]))
-    with pytest.raises(tf.errors.InvalidArgumentError):
-        tf.function(ours, [tf.TensorSpec([None, None], tf.float64)])(np.ones((900, 4)))
+    with pytest.raises(TypeError, match="int32, expected a float type"):
+        expand(X, BASIS, dtype="int32")
 
 
 def test_adapt_on_a_dataset():
@@ -184,14 +310,78 @@ def test_adapt_on_a_dataset():
     assert_close([layer.means, layer.stds], [MEANS, STDS])
 
 
-def test_statistics_that_arrive_after_tracing_get_their_precision():
-    model, x = (
-        keras.Sequential([keras.Input((1,)), PolynomialExpansion(2)]),
-        np.float32([[1e6], [1e6 + 2]]),
-    )
-    model.predict(x, verbose=0)
-    model.layers[0].adapt(x)
-    assert_close(model.predict(x, verbose=0), [[-1, -1], [1, 1]], "f")
+@pytest.mark.parametrize("way", ["small", "kernel", "xla", "lowered"])
+def test_a_traced_gradient_gets_the_precision_of_later_statistics(way):
+    x = np.float32([[1e5], [1e7], [1e9]] * (500 if way == "kernel" else 1))
+    layer = PolynomialExpansion(6, lowered=way == "lowered")
+    layer.build(x.shape)
+    call = tf.function(reverse(layer), autograph=False, jit_compile=way == "xla")
+    call(tf.constant(x))
+    layer.adapt(x)
+    means, stds = oracle.statistics(x, degree=6)
+    cotangent = np.cos((oracle.expand(x, degree=6) - means) / stds / 4) / 4
+    assert_close(call(tf.constant(x)) * 1e9, oracle.vjp(x, cotangent / stds, degree=6) * 1e9, "f")
+
+
+class Served(tf.Module):
+    def __init__(self, layer, nested=False):
+        self.layer = layer
+        inner = tf.function(layer, autograph=False) if nested else layer
+        self.serve = tf.function(lambda x: inner(x), [tf.TensorSpec([None, 1])], autograph=False)
+
+
+def serve(path, x):
+    loaded = tf.saved_model.load(path)  # its function does not keep its variables alive
+    return loaded.serve(x)
+
+
+@pytest.mark.parametrize("nested", [False, True])
+def test_a_function_traced_with_kernels_is_not_saved(nested, tmp_path):
+    module, x = Served(PolynomialExpansion(3), nested), sample((4000, 1), np.float32)
+    traced = module.serve.get_concrete_function()
+    with pytest.raises(ValueError, match="lowered=True"):
+        tf.saved_model.save(module, tmp_path / "refused", traced)
+    tf.saved_model.save(module, tmp_path / "saved", module.serve)
+    assert b"PyFunc" not in (tmp_path / "saved" / "saved_model.pb").read_bytes()
+    assert_close(serve(tmp_path / "saved", x), oracle.expand(x, degree=3), "f")
+
+
+def test_a_function_traced_lowered_is_saved_and_converted(tmp_path):
+    module, x = Served(PolynomialExpansion(3, lowered=True)), sample((4000, 1), np.float32)
+    module.layer.adapt(x)
+    traced = module.serve.get_concrete_function()
+    tf.saved_model.save(module, tmp_path, traced)
+    assert b"PyFunc" not in (tmp_path / "saved_model.pb").read_bytes()
+    loaded = tf.saved_model.load(tmp_path)
+    [served] = loaded.signatures["serving_default"](tf.constant(x)).values()
+    assert_close(served, module.layer(x), "f")
+    # Given the module too, the converter would leave every Keras weight unfrozen.
+    converter = tf.lite.TFLiteConverter.from_concrete_functions([traced])
+    lite = tf.lite.Interpreter(model_content=converter.convert())
+    (given,), (result,) = lite.get_input_details(), lite.get_output_details()
+    lite.allocate_tensors()
+    lite.set_tensor(given["index"], x[:1])
+    lite.invoke()
+    assert_close(lite.get_tensor(result["index"]), module.layer(x[:1]), "f")
+
+
+def test_a_second_export_is_not_left_in_float32(tmp_path):
+    module, x = Served(PolynomialExpansion(6)), np.float32([[1e5], [1e7], [1e9]])
+    module.layer.build(x.shape)
+    tf.saved_model.save(module, tmp_path / "first")
+    module.layer.adapt(x / 1e9)
+    tf.saved_model.save(module, tmp_path / "second")
+    module.layer.adapt(x)
+    with pytest.raises(ValueError, match="now need float64"):
+        tf.saved_model.save(module, tmp_path / "refused")
+    tf.saved_model.save(Served(module.layer), tmp_path / "third")
+    assert_close(serve(tmp_path / "third", x), module.layer(x), "f")
+
+
+def test_an_export_keeps_the_digits_of_integers_in_a_far_domain(tmp_path):
+    layer = PolynomialExpansion(1, domain=(1_700_000_000, 1_700_000_002))
+    keras.Sequential([keras.Input((1,), dtype="int32"), layer]).export(tmp_path, verbose=False)
+    assert_close(serve(tmp_path, np.int32([[1_700_000_002]])), [[1]], "f")
 
 
 def test_exports_run_without_polycore(tmp_path):
@@ -236,10 +426,10 @@ def test_halves_are_float32_rounded_once(dtype, wrap, kernel_calls):
 
     # Eighths, whose products and sums are exact in float32 in any order.
     x, g = (tf.constant((sample((70, k), seed=k) * 8).round() / 8, dtype) for k in (3, 19))
-    expected = oracle.expand(x, degree=3), oracle.vjp(x, np.float64(g), degree=3)
+    exacts = oracle.expand(x, degree=3), oracle.vjp(x, np.float64(g), degree=3)
     signature = [tf.TensorSpec([None, k], dtype) for k in (3, 19)]
     call = step if wrap == "eager" else tf.function(step, signature, False, wrap == "xla")
-    for actual, exact in zip(call(x, g), expected, strict=True):
+    for actual, exact in zip(call(x, g), exacts, strict=True):
         assert actual.dtype == dtype
         assert (actual.numpy() == exact.astype(dtype.as_numpy_dtype)).all()
     assert len(kernel_calls) == (0 if wrap == "xla" else 2)
