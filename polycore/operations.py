@@ -1,17 +1,13 @@
 """The operations on arrays of any space, with any leading axes.
 
-Whatever reaches a kernel passes `_checked` here, by whichever route it came.
+Whatever reaches a kernel through them passes `_checked`, by whichever route it came.
 """
 
 import math
 from collections.abc import Iterator
-from typing import Literal
 
-import numpy as np
-
-from polycore.arrays import memory
 from polycore.arrays.checks import check_points, check_shape
-from polycore.arrays.spaces import CPU_KERNELS, HOST, Space
+from polycore.arrays.spaces import HOST, Space
 from polycore.kernels.interface import (
     MOST_DIRECTIONS,
     Array,
@@ -20,7 +16,6 @@ from polycore.kernels.interface import (
     Statistics,
     Terms,
 )
-from polycore.terms.plan import Plan
 
 _FEWEST_BLOCK_ROWS = 16
 
@@ -113,17 +108,6 @@ def expand(space: Space, terms: Terms, out: Array | None = None) -> Array:
         target[...] = 0
     elif n_terms and len(target):
         space.kernels.expand(terms, target)
-    return out
-
-
-def expand_and_watch(
-    plan: Plan, x: np.ndarray, order: Literal["C", "F"], watch: np.ndarray
-) -> np.ndarray:
-    """The terms of (n, d) on the CPU. It sets `watch[1]` if a mapped input exceeds ±`watch[0]`."""
-    terms = _checked(HOST, Terms(plan, x))
-    out = memory.empty((len(terms.x), plan.n_terms), x.dtype, order)
-    if out.size:
-        CPU_KERNELS.expand(terms, out, watch)
     return out
 
 

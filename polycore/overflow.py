@@ -1,25 +1,32 @@
 """Reporting terms that overflow, as NumPy would. The result is read only if the input is huge."""
 
 import warnings
-from typing import Literal
 
 import numpy as np
 
-from polycore import operations
+from polycore.arrays import memory
+from polycore.arrays.checks import check_points
+from polycore.arrays.numpy_input import floats
 from polycore.arrays.refusals import Origin
+from polycore.arrays.spaces import CPU_KERNELS
 from polycore.basis import Basis
+from polycore.kernels.interface import Terms
 from polycore.terms.options import Options
 
 
-def expand(basis: Basis, x: np.ndarray, order: Literal["C", "F"], source: object) -> np.ndarray:
-    """The terms of x, (n, d), which holds the values of the user's `source`."""
-    plan, key = basis.plan, (__name__, x.dtype)
-    if (blank := plan.memo.get(key)) is None:
-        blank = plan.memo[key] = np.array([_safe_size(plan.options, x.dtype), 0])
-    watch = blank.copy()
-    terms = operations.expand_and_watch(plan, x, order, watch)
-    if watch.item(1):
-        _check_dense(basis, x, terms, Origin("X", source))
+def expand(basis: Basis, values: np.ndarray, order: str, source: object) -> np.ndarray:
+    """The terms of the (n, d) values of the user's `source`, in memory order "C" or "F"."""
+    plan, x = basis.plan, floats("X", values)  # which the CPU kernels can read
+    n_rows, n_features = x.shape
+    if n_features != plan.n_features:
+        check_points(x.shape, plan.n_features, "X")
+    terms = memory.empty((n_rows, plan.n_terms), dtype := x.dtype, "F" if order == "F" else "C")
+    if terms.size:
+        if (blank := plan.memo.get(key := (__name__, dtype))) is None:
+            blank = plan.memo[key] = np.array([_safe_size(plan.options, dtype), 0])
+        CPU_KERNELS.expand(Terms(plan, x), terms, watch := blank.copy())
+        if watch.item(1):
+            _check_dense(basis, x, terms, Origin("X", source))
     return terms
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from functools import lru_cache
-from typing import Literal, Self, TypeAlias
+from typing import Self, TypeAlias
 
 import numpy as np
 import scipy.sparse
@@ -105,8 +105,7 @@ class PolynomialFeatures(TransformerMixin, BaseEstimator):
         values = inputs.new_rows(self, X)
         if not isinstance(values, np.ndarray):
             return self._transform_sparse(values, Origin("X", X))
-        order: Literal["C", "F"] = "F" if self.order == "F" else "C"
-        return overflow.expand(self.basis_, floats("X", values), order, X)
+        return overflow.expand(self.basis_, values, self.order, X)
 
     def _transform_sparse(self, X: Sparse, origin: Origin) -> Sparse:
         sparse.check_stays_sparse(self.basis_.options)
