@@ -100,6 +100,31 @@ def test_inputs_far_from_zero_or_over_many_decades():
     model = find(x, y, 4, sample_weight=y**-2)
     assert chosen_terms(model) == [{(), (0,), (0, 0, 0)}]
     assert_allclose(model.predict(x), y, rtol=1e-10)
+    assert model.equation() == "y = 1 + x0 + x0^3"
+
+
+@pytest.mark.parametrize("case", ["timestamps", "a fill value", "two heavy rows", "underflow"])
+def test_an_equation_that_float64_cannot_see_is_refused(case):
+    t, x = np.arange(600.0), np.random.default_rng(0).uniform(1, 2, (600, 2))
+    filled = np.vstack([[9.97e36, 1], x[1:]])
+    x, y, w, message = {
+        "timestamps": (1.7e9 + t[:, None], (t - 100) ** 2, None, "column 0 .* Subtract an offset"),
+        "a fill value": (filled, 1 + filled.prod(axis=1), None, "fill value"),
+        "two heavy rows": (t[:, None], 2 + t**2, np.where(t % 599, 1, 1e40), "weights"),
+        "underflow": (x * 1e200, x.prod(axis=1), None, "rescale"),
+    }[case]
+    with pytest.raises(ValueError, match=message):
+        find(x, y, sample_weight=w)
+
+
+def test_an_offset_that_hides_no_needed_power_is_not_refused():
+    t = np.arange(600.0)
+    y = np.column_stack([3 * t, noisy(3 * t, 0.01), np.ones(600)])
+    assert chosen_terms(find(1.7e9 + t[:, None], y)) == [{(), (0,)}, {(), (0,)}, {()}]
+
+
+def test_dummies():
+    assert find([[0, 0], [1, 0], [0, 1]] * 5, [1, 3, 4] * 5).equation() == "y = 1 + 2 x0 + 3 x1"
 
 
 def test_of_terms_that_the_data_cannot_tell_apart_the_lowest_is_chosen():

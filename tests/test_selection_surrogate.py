@@ -5,10 +5,13 @@ import tracemalloc
 
 import dask.array as da
 import numpy as np
+import onnxruntime
 import pandas as pd
 import pytest
 import torch
 from numpy.testing import assert_allclose, assert_array_equal
+from scipy import stats
+from skl2onnx import to_onnx
 
 from benchmarks.functions import FUNCTIONS
 from polycore.adapters import dask
@@ -92,6 +95,34 @@ def test_the_error_estimate_holds_on_new_rows(name, n, noise_share):
     assert 0.9 < np.median(ratios) < 5
 
 
+@pytest.mark.parametrize(
+    ("draw", "n", "function", "family", "bound"),
+    [
+        (uniform, 60, np.abs, "legendre", 0.15),
+        (lambda n, d, seed: noise((n, d), seed), 200, np.abs, "hermite", 0.6),
+        (lambda n, d, seed: noise((n, d), seed), 300, np.tanh, "legendre", 0.3),
+    ],
+    ids=["even", "normal, Hermite", "normal, Legendre"],
+)
+def test_no_wild_values_just_beyond_the_sample(draw, n, function, family, bound):
+    new_x, errors, ratios = draw(11 * n, 1, 99), [], []
+    new_y = function(new_x[:, 0])
+    for seed, rows in enumerate(np.split(np.arange(11 * n), 11), 20):
+        x = draw(n, 1, seed)
+        model = SparsePolynomialRegressor(family=family).fit(x, function(x[:, 0]))
+        errors.append(relative_error(model, new_x, new_y))
+        # The more rows are held out, the further their extremes lie. Here they are as many as fit.
+        ratios.append(model.loo_error_ / np.mean((model.predict(new_x) - new_y)[rows] ** 2))
+    assert np.median(errors) < bound
+    assert np.sqrt(np.median(ratios)) > 0.5
+
+
+def test_a_designed_sample_allows_high_degrees():
+    x, new_x = np.cos(np.pi * (np.arange(100) + 0.5) / 100)[:, None], uniform(500, 1)
+    y, new_y = (1 / (1 + 25 * t[:, 0] ** 2) for t in (x, new_x))
+    assert relative_error(SparsePolynomialRegressor().fit(x, y), new_x, new_y) < 1e-3
+
+
 def test_pure_noise_gives_next_to_no_terms_and_its_own_variance():
     fits = [SparsePolynomialRegressor().fit(uniform(80, 30, s), noise(80, s)) for s in range(9)]
     assert np.median([len(model.terms_) for model in fits]) == 0
@@ -103,6 +134,18 @@ def test_repeated_rows_do_not_flatter_the_estimate():
     once = SparsePolynomialRegressor().fit(x, y)
     again = SparsePolynomialRegressor().fit(np.tile(x, (5, 1)), np.tile(y, 5))
     assert (again.terms_, again.loo_error_) == (once.terms_, once.loo_error_)
+
+
+@pytest.mark.parametrize("family", ["legendre", "power"])
+@pytest.mark.parametrize("n", [900, 15_000])
+def test_rows_that_repeat_by_chance_all_count(family, n):
+    random = np.random.default_rng(0)
+    x = random.integers(0, 2, (n, 3))
+    y = random.random(n) < 0.2 + 0.5 * x[:, 0]
+    model = SparsePolynomialRegressor(family=family).fit(x, y)
+    means = np.where(x[:, 0], y[x[:, 0] == 1].mean(), y[x[:, 0] == 0].mean())
+    assert_allclose(model.predict(x), means, atol=0.03)
+    assert model.loo_error_ == pytest.approx(np.mean((y - means) ** 2), rel=0.1)
 
 
 def test_interactions_with_no_lower_term_among_millions_of_candidates():
@@ -156,6 +199,25 @@ def test_terms_serve_any_layer_and_each_target_has_its_own():
         assert_allclose(terms @ model.coef_.T + model.intercept_, y, rtol=1e-11)
 
 
+def test_sobol_indices_of_ishigami():
+    model = SparsePolynomialRegressor(domain=(-np.pi, np.pi))
+    indices = model.fit(*FUNCTIONS["Ishigami"].sample(200, 7)).sobol_indices(
+        stats.uniform(-np.pi, 2 * np.pi)
+    )
+    assert_allclose([indices.mean, indices.variance], [3.5, 13.8446], atol=1e-4)
+    assert_allclose(indices.first_order, [0.3139, 0.4424, 0], atol=1e-4)
+    assert_allclose(indices.total_order, [0.5576, 0.4424, 0.2437], atol=1e-4)
+
+
+@pytest.mark.parametrize("family", ["legendre", "hermite", "power"])
+@pytest.mark.parametrize("slope", [0, 1])
+def test_onnx(family, slope):
+    x = uniform(60, 3)
+    y = 2 + slope * np.column_stack([x[:, 0] * x[:, 2], x[:, 2] ** 3])
+    graph = to_onnx(SparsePolynomialRegressor(family=family).fit(x, y), x[:1]).SerializeToString()
+    assert_close(onnxruntime.InferenceSession(graph).run(None, {"X": x})[0], y)
+
+
 def test_the_same_model_in_any_order_of_rows_on_dask_and_after_pickling():
     x, y = FUNCTIONS["borehole"].sample(90, seed=0)
     model, order = SparsePolynomialRegressor().fit(x, y), np.random.default_rng(0).permutation(90)
@@ -186,7 +248,8 @@ def test_weights_discount_bad_rows():
 
 def test_discrete_and_constant_inputs_get_no_idle_powers():
     random = np.random.default_rng(0)
-    x = np.column_stack([random.integers(0, 2, 200), np.full(200, 3), uniform(200, 1)])
+    totals = random.dirichlet(np.ones(7), 200).sum(axis=1)  # 1, but for rounding
+    x = np.column_stack([random.integers(0, 2, 200), totals, uniform(200, 1)])
     model = SparsePolynomialRegressor().fit(x, np.abs(x[:, 2] - x[:, 0] / 2))
     assert model.score(x, np.abs(x[:, 2] - x[:, 0] / 2)) > 0.99
     assert all(term.count(0) <= 1 and 1 not in term for term in model.terms_)

@@ -145,7 +145,7 @@ def _attempts(frame: Frame, summary: Summary, run: Runner) -> Iterator[_Attempt]
 
     if structure.copies:
         # A copy with a share of the coefficients brings its rounding, which skew would magnify.
-        if not (structure.is_skewed or _is_skewed(summary)):
+        if not (structure.is_skewed or is_skewed(summary)):
             yield shared(span, structure.blur)
         fewer = dependence.find(frame.without(structure.copies), summary.n_rows, run)
         if np.array_equal(fewer.degrees, degrees):
@@ -163,7 +163,7 @@ def _of_every_term(frame: Frame, start: Factor | None) -> _Attempt:
     return _Attempt(frame, start, None, frame.degrees[frame.free], is_free)
 
 
-def _is_skewed(summary: Summary) -> bool:
+def is_skewed(summary: Summary) -> bool:
     """Whether many rows count for next to nothing beside others, by their targets or weights."""
     low, high = summary.y_range / 2
     lightest, heaviest = summary.w_range
@@ -234,7 +234,7 @@ def _row_sizes(terms: Basis, solution: Solution, summary: Summary, problem: _Pro
     floor = solution.residual_norm / np.sqrt(problem.summary.weight) * np.where(is_exact, 1e11, 1)
     floor = np.maximum(solution.smallest, np.minimum(floor, summary.y_typical))
     ratios = None
-    if _is_skewed(summary):
+    if is_skewed(summary):
         ratios = problem.unscaled(equations.largest_ratios(terms, floor))
     return RowSizes(floor, summary.y_typical, ratios)
 

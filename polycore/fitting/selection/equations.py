@@ -12,6 +12,7 @@ import numpy as np
 from polycore.basis import Basis
 from polycore.fitting import passes
 from polycore.fitting.passes import Pass, Rows, Runner
+from polycore.fitting.selection import precision
 from polycore.fitting.selection.factors import as_tuples, terms_of
 from polycore.fitting.selection.input_noise import InputNoise
 from polycore.fitting.selection.result import Polynomial, Selection, unite
@@ -66,9 +67,9 @@ def fit(basis: Basis, run: Runner) -> Selection:
         raise ValueError("there is nothing to fit: no rows, or every sample weight is zero")
     count, k = basis.n_terms, summary.y_range.shape[1]
     sample = draw(run, basis.n_features, k, _SAMPLE_ROWS)
-    n_distinct = summary.n_rows * len(sample.x) / sample.n_copies
-    copies = summary.n_rows / n_distinct
-    if sample.n_copies == summary.n_rows:
+    copies = 1 if sample.is_discrete else sample.n_copies / len(sample.x)
+    n_distinct = summary.n_rows / copies
+    if sample.n_copies == summary.n_rows and not sample.is_discrete:
         run, copies = (lambda step: step.run(sample.rows)), 1
 
     units = _Units(*(np.frexp(abs(r).max(axis=0))[1] for r in (summary.x_range, summary.y_range)))
@@ -90,7 +91,7 @@ def fit(basis: Basis, run: Runner) -> Selection:
         for target, search in enumerate(searches)
     }
 
-    polynomials = {}
+    polynomials, exact = {}, []
     while fits:
         tests = _test(fits, terms, lengths, units, run)
         for (target, chosen), (squared_t, error) in zip(list(fits.items()), tests, strict=True):
@@ -101,16 +102,26 @@ def fit(basis: Basis, run: Runner) -> Selection:
                 continue
             subset, y_unit = fits.pop(target).subset, units.y[target]
             coef = chosen.coef * lengths[count + target] / lengths[subset]
-            with np.errstate(over="ignore"):
-                polynomials[target] = Polynomial(
-                    [terms[place] for place in subset],
-                    np.ldexp(
-                        coef,
-                        y_unit - np.array([units.x[list(terms[p])].sum() for p in subset], int),
-                    ),
-                    float(np.ldexp(error, 2 * y_unit)),
-                )
-    return unite([polynomials[target] for target in range(k)], "power", None, summary)
+            own_terms = [terms[place] for place in subset]
+            polynomials[target] = _in_user_units(own_terms, coef, error, units.x, y_unit)
+            exact += [target] * bool(chosen.total <= chosen.floor)
+    selection = unite([polynomials[target] for target in range(k)], "power", None, sample, summary)
+    residuals = sample.y - selection.model.predict(sample.x)
+    precision.check_offsets(terms, residuals, sample, summary)
+    for target in exact:
+        precision.check_exact(residuals[:, target], sample.y[:, target], summary.y_typical[target])
+    return selection
+
+
+def _in_user_units(
+    terms: list[Term], coef: np.ndarray, error: float, x_units: np.ndarray, y_unit: int
+) -> Polynomial:
+    term_units = np.array([x_units[list(term)].sum() for term in terms], int)
+    with np.errstate(over="ignore", under="ignore"):
+        coef, error = np.ldexp(coef, y_unit - term_units), float(np.ldexp(error, 2 * y_unit))
+    if (abs(coef) < np.finfo(np.float64).tiny).any() or (abs(term_units) > 1000).any():
+        raise ValueError("the terms or their coefficients leave float64's range; rescale X or y")
+    return Polynomial(terms, coef, error)
 
 
 def _design(basis: Basis, units: _Units, rows: Rows) -> np.ndarray:

@@ -23,13 +23,14 @@ class Factors(NamedTuple):
 
     n_features: int
     values: np.ndarray  # (factors, n)
+    hazards: np.ndarray  # (factors,): see `extrapolation`
     scales: np.ndarray  # (n,): the roots of the weights
     n_training: int
 
     def holding_out(self, start: int, stop: int) -> "Factors":
         """The sample rolled so that these rows come last, and are kept from the fit."""
         values, scales = (np.roll(part, -stop, axis=-1) for part in (self.values, self.scales))
-        return Factors(self.n_features, values, scales, len(scales) - (stop - start))
+        return self._replace(values=values, scales=scales, n_training=len(scales) - (stop - start))
 
     def top_exponents(self, x: np.ndarray) -> np.ndarray:
         """By input of the sample x: the highest exponent that is of any use, (d,).
@@ -42,6 +43,10 @@ class Factors(NamedTuple):
         is_tame = np.logical_and.accumulate(sizes.reshape(-1, self.n_features) < _LARGEST)
         return np.minimum(n_steps, is_tame.sum(axis=0) - 1)
 
+    def hazards_of(self, terms: np.ndarray) -> np.ndarray:
+        """What each term adds to the error on new rows, in residual variances."""
+        return self.hazards[terms] @ np.ones(terms.shape[1])
+
     def columns(self, terms: np.ndarray) -> np.ndarray:
         """The weighted values of the terms on every row: (len(terms), n)."""
         out = np.empty((len(terms), len(self.scales)))
@@ -49,14 +54,17 @@ class Factors(NamedTuple):
         return out
 
 
-def tabulate(x: np.ndarray, w: np.ndarray, family: str, domain: Domain, highest: int) -> Factors:
-    """The factors up to degree `highest` at the rows of x, (n, d), which have the weights w."""
-    n, d = x.shape
+def tabulate(
+    x: np.ndarray, w: np.ndarray, family: str, domain: Domain, hazards: np.ndarray
+) -> Factors:
+    """The factors that `hazards` lists, at the rows of x, (n, d), which have the weights w."""
+    (n, d), highest = x.shape, len(hazards) - 1
     values = np.empty(((highest + 1) * d, n))
     values[:d] = 1
     Basis(d, highest, max_interaction=1, family=family, domain=domain).expand(x, out=values[d:].T)
-    values /= np.repeat(norms(family, highest), d)[:, None]
-    return Factors(d, values, np.sqrt(w), n)
+    with np.errstate(over="ignore"):  # `top_exponents` keeps such factors out
+        values /= np.repeat(norms(family, highest), d)[:, None]
+    return Factors(d, values, hazards.ravel(), np.sqrt(w), n)
 
 
 def norms(family: str, highest: int) -> np.ndarray:

@@ -145,11 +145,11 @@ def pick(operands: Arrays, worker: int, workers: int) -> None:
     """Forward selection within a shortlist, by a pivoted Cholesky factorization.
 
     `gram` and `dots` are those of the columns with the chosen terms projected out; `squares` are
-    from before that. `state` is the residual sum of squares, its degrees of freedom, and the sum
-    at which to stop. It fills `picks` from the front, and `inverse` with the inverse of their
-    triangular factor.
+    from before that. A column's squared t statistic counts `worths` times, less its penalty.
+    `state` is the residual sum of squares, its degrees of freedom, and the sum at which to stop.
+    It fills `picks` from the front, and `inverse` with the inverse of their triangular factor.
     """
-    gram, dots, squares, penalties, state, picks, inverse = operands
+    gram, dots, squares, worths, penalties, state, picks, inverse = operands
     total, freedom, floor = state
     factor, left = np.zeros((len(picks), len(dots))), np.diag(gram).copy()
     least = -np.inf
@@ -157,7 +157,8 @@ def pick(operands: Arrays, worker: int, workers: int) -> None:
         best, best_score = -1, least
         for j in range(len(dots)):
             if left[j] > _INDEPENDENT * squares[j]:
-                score = dots[j] ** 2 / left[j] * (freedom - step) / total - penalties[j]
+                squared_t = dots[j] ** 2 / left[j] * (freedom - step) / total
+                score = squared_t * worths[j] - penalties[j]
                 if score > best_score:
                     best, best_score = j, score
         if best < 0:

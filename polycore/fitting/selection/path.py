@@ -10,6 +10,7 @@ from polycore.fitting.selection.factors import Factors
 from polycore.fitting.selection.pool import Pool
 
 _MOST_TERMS = 1000
+_CAUTION = 0.7  # the power of its hazard by which a term's gain is discounted
 
 
 class Path(NamedTuple):
@@ -21,12 +22,14 @@ class Path(NamedTuple):
     projections: np.ndarray  # of the targets on Q
     totals: np.ndarray  # by size less 1: the residual sum of squares
     held_out: np.ndarray  # the residuals of the held-out rows, shaped (size less 1, row)
+    inflations: np.ndarray  # by size less 1: of the error, through rows unlike any in the sample
     n_training: int
 
     def sizes(self, strictness: np.ndarray) -> np.ndarray:
         """For each strictness, the best size if a term costs that much of a squared t statistic."""
         freedom = np.log(np.maximum(self.n_training - 1.0 - np.arange(len(self.totals)), 0.5))
-        return 1 + (np.log(self.totals) - strictness[:, None] * freedom).argmin(axis=1)
+        costs = np.log(self.totals) + np.log(self.inflations) - strictness[:, None] * freedom
+        return 1 + costs.argmin(axis=1)
 
     def size_at(self, strictness: float) -> int:
         return int(self.sizes(np.array([strictness]))[0])
@@ -80,13 +83,15 @@ def find_path(
             pool.add(scan.best_products(factors, fit.residuals))
             gains, scanned_at = _gains(factors, pool, fit.residuals) / variance, fit.total
         penalties = pool.penalties(chosen, fit.coef**2 * (n / variance))
-        scores = gains * (n / (n - fit.size)) - penalties
+        hazards = factors.hazards_of(pool.terms)
+        worths = (1 + hazards / (1 + hazards[chosen].sum())) ** -_CAUTION
+        scores = gains * worths * (n / (n - fit.size)) - penalties
         scores[chosen] = -np.inf
         n_picks = min(6 + fit.size // 3, fit.room - fit.size)
         length = min(n_picks * 3 // 2 + 12, len(scores))
         shortlist = np.sort(np.argpartition(scores, -length)[-length:])
         columns = factors.columns(pool.terms[shortlist])
-        picks = fit.extend(columns, penalties[shortlist], n_picks, floor)
+        picks = fit.extend(columns, worths[shortlist], penalties[shortlist], n_picks, floor)
         if not len(picks):
             break
         chosen = np.concatenate([chosen, shortlist[picks]])
@@ -98,7 +103,9 @@ def find_path(
     later = np.cumsum(projections[:0:-1] ** 2)[::-1]
     totals = np.maximum(fit.total + np.append(later, 0), floor)
     steps = projections[:, None] * (inverse.T @ fit.columns[:, n:])
-    return Path(pool, chosen, inverse, projections, totals, y[n:] - steps.cumsum(axis=0), n)
+    inflations = 1 + factors.hazards_of(pool.terms[chosen]).cumsum()
+    held_out = y[n:] - steps.cumsum(axis=0)
+    return Path(pool, chosen, inverse, projections, totals, held_out, inflations, n)
 
 
 def _gains(factors: Factors, pool: Pool, residuals: np.ndarray) -> np.ndarray:
@@ -121,7 +128,12 @@ class _GrowingFit:
         self.residuals = y[:n].copy()
 
     def extend(
-        self, columns: np.ndarray, penalties: np.ndarray, most: int, floor: float
+        self,
+        columns: np.ndarray,
+        worths: np.ndarray,
+        penalties: np.ndarray,
+        most: int,
+        floor: float,
     ) -> np.ndarray:
         """Appends the best of these columns, one after another, and returns their places."""
         training = columns[:, : self._n]
@@ -134,7 +146,7 @@ class _GrowingFit:
         state = np.array([self.total, self._n - self.size, floor])
         picks, inverse = np.full(most, -1), np.zeros((most, most))
         dots = training @ self.residuals
-        loops.run(loops.pick, gram, dots, squares, penalties, state, picks, inverse)
+        loops.run(loops.pick, gram, dots, squares, worths, penalties, state, picks, inverse)
         picks = picks[picks >= 0]
         self.append(columns[picks], overlaps[picks], inverse[: len(picks), : len(picks)])
         return picks

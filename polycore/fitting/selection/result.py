@@ -6,8 +6,11 @@ from typing import NamedTuple
 import numpy as np
 
 from polycore.basis import Basis
+from polycore.fitting.equations import RowSizes, largest_ratios
 from polycore.fitting.model import Model
-from polycore.fitting.passes import Summary
+from polycore.fitting.passes import Summary, quantile_of_sizes
+from polycore.fitting.selection.sample import Sample
+from polycore.fitting.solver import is_skewed
 from polycore.terms.domains import Domain
 from polycore.terms.options import Term
 
@@ -26,7 +29,11 @@ class Selection(NamedTuple):
 
 
 def unite(
-    polynomials: Sequence[Polynomial], family: str, domain: Domain | None, summary: Summary
+    polynomials: Sequence[Polynomial],
+    family: str,
+    domain: Domain | None,
+    sample: Sample,
+    summary: Summary,
 ) -> Selection:
     """A model on the constant and every target's terms, in the order of a full basis."""
     found = {term for polynomial in polynomials for term in polynomial.terms}
@@ -45,5 +52,16 @@ def unite(
         family=family,
         domain=domain,
     )
-    model = Model(basis, coef, len(terms), summary.x_range, summary.y_range)
-    return Selection(model, np.array([polynomial.error for polynomial in polynomials]))
+    errors = np.array([polynomial.error for polynomial in polynomials])
+    sizes = _row_sizes(basis, errors, sample, summary)
+    model = Model(basis, coef, len(terms), summary.x_range, summary.y_range, row_sizes=sizes)
+    return Selection(model, errors)
+
+
+def _row_sizes(basis: Basis, errors: np.ndarray, sample: Sample, summary: Summary) -> RowSizes:
+    """So that `equation` keeps the terms that only small rows need."""
+    typical = summary.y_typical
+    if basis.options.family != "power" or not is_skewed(summary):
+        return RowSizes(typical, typical, None)
+    floor = np.maximum(quantile_of_sizes(sample.y, 0), np.minimum(np.sqrt(errors), typical))
+    return RowSizes(floor, typical, largest_ratios(basis, floor).run(sample.rows))

@@ -1,7 +1,8 @@
-"""A sample of distinct rows that does not depend on the rows' order, or on how they are split.
+"""A sample of the rows that does not depend on the rows' order, or on how they are split.
 
 It keeps the rows with the smallest hashes. A repeated row is one row with the sum of the weights:
-its copies are no further evidence, and must not stand on both sides of a cross-validation.
+its copies are no further evidence, and must not stand on both sides of a cross-validation. Only
+in discrete data, where rows repeat by chance, does each copy count.
 """
 
 from functools import partial
@@ -12,6 +13,7 @@ import numpy as np
 from polycore.fitting.passes import Pass, Rows, Runner
 
 _TILE_VALUES = 2**18
+_FEW_ROWS = 16  # too few distinct ones to show whether the targets are discrete
 
 
 class Sample(NamedTuple):
@@ -19,6 +21,7 @@ class Sample(NamedTuple):
     y: np.ndarray  # (n, k)
     w: np.ndarray  # (n,), with a mean of 1
     n_copies: int  # the rows of the data that these stand for
+    is_discrete: bool  # each copy counts, and the sample repeats its rows in proportion
 
     @property
     def rows(self) -> Rows:
@@ -33,7 +36,7 @@ class _Kept(NamedTuple):
 
 
 def draw(run: Runner, d: int, k: int, most_rows: int) -> Sample:
-    """All the distinct rows of d inputs and k targets, or `most_rows` of them."""
+    """All the rows of d inputs and k targets, or about `most_rows` of them."""
     tile_rows = max(_TILE_VALUES // (d + k), 64)
     measure, merge = partial(_measure, most_rows), partial(_merge, most_rows)
     kept = run(Pass("sample", measure, merge, tile_rows))
@@ -41,9 +44,17 @@ def draw(run: Runner, d: int, k: int, most_rows: int) -> Sample:
         raise ValueError("choosing terms needs at least 2 distinct rows with weight, got 1 sample")
     # Unlike the order of the hashes, this one stays when the units change.
     order = np.lexsort(kept.values.T[::-1])
+    weights, n_copies = kept.weights / kept.weights.max(), int(kept.copies.sum())
+    is_discrete = _is_discrete(kept.values[:, : d if len(order) <= _FEW_ROWS else None])
+    if is_discrete:
+        counts = np.ceil(kept.copies * min(most_rows / n_copies, 1)).astype(int)
+        weights, order = weights / counts, order.repeat(counts[order])
     x, y = np.split(kept.values[order], [d], axis=1)
-    weights = kept.weights[order] / kept.weights.max()
-    return Sample(x, y, weights / weights.mean(), int(kept.copies.sum()))
+    return Sample(x, y, weights[order] / weights[order].mean(), n_copies, is_discrete)
+
+
+def _is_discrete(distinct_rows: np.ndarray) -> bool:
+    return all(3 * len(np.unique(column)) <= 2 * len(column) for column in distinct_rows.T)
 
 
 def _measure(most_rows: int, rows: Rows) -> _Kept:

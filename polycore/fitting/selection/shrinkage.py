@@ -14,6 +14,7 @@ from polycore.fitting.selection.path import Path
 
 _MOST_TERMS = 1500
 _UNCHOSEN_WEIGHT = 0.05  # all that is known of such a term is that it did not stand out
+_MOST_HAZARD = 3  # of such a term, beside that of the whole model
 _OWN_SHARE = 0.01  # of a chosen term's square: the least prior variance that it gets
 
 
@@ -29,7 +30,10 @@ def refit(factors: Factors, y: np.ndarray, path: Path, size: int) -> Shrunk:
     significances = path.coefficients(size) ** 2 * (n / variance)
     penalties = path.pool.penalties(chosen, significances)
     penalties[chosen] = np.inf
-    count = min(4 * size + 50, 2 * n, _MOST_TERMS, len(penalties))
+    penalties[factors.hazards_of(path.pool.terms) > _MOST_HAZARD * path.inflations[size - 1]] = (
+        np.inf
+    )
+    count = min(4 * size + 50, 2 * n, _MOST_TERMS, size + np.isfinite(penalties).sum())
     others = np.argsort(penalties, kind="stable")[: count - size]
     terms = path.pool.terms[np.concatenate([chosen, others])]
     deviations = np.sqrt(_prior_variances(terms, factors.n_features, significances) / n)

@@ -5,6 +5,7 @@ no scaling of a column or of the target changes the choice. Adding terms alone w
 here: a high power often resembles the target more than any true term does.
 """
 
+import copy
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -12,6 +13,7 @@ import numpy as np
 
 _INDEPENDENT = 1e-13  # the least distance of a unit column from the span of the others
 _ROUNDING = 3e-14  # of the coefficients' total size: residuals below it count as zero
+_LIKE_ROUNDING = 100  # between the sums of squares that rounding leaves in like fits
 _MOST_ELIMINATED = 512  # columns in a start
 _OVERSHOOT = 8  # columns added beyond a local optimum, to see past it
 
@@ -42,6 +44,7 @@ class Subsets:
         `prices` rise with the degree. Each is the squared t statistic that a column must reach.
         """
         self._columns, self._target, self._prices = columns, target, prices
+        self._least_floor = 0.0
         self._most = min(int(n_rows) - 1, *columns.shape)
         # By size: what turns a price into a fall of the logarithm, for Student's t and few rows.
         sizes = np.arange(1, self._most + 1)
@@ -56,7 +59,14 @@ class Subsets:
         best = min([self.improve(self.fit(np.empty(0, np.int64))), *fits], key=lambda f: f.cost)
         while (other := self.improve(self._eliminate(self._overshoot(best)))).cost < best.cost:
             best = other
-        return best
+        return self._plainest(best) if best.total <= best.floor else best
+
+    def _plainest(self, exact: Fit) -> Fit:
+        """Among exact fits of one size, only the prices may decide, and not their rounding."""
+        alike = copy.copy(self)
+        alike._least_floor = _LIKE_ROUNDING * exact.floor
+        subset = alike.improve(alike.fit(exact.subset), may_add=False).subset
+        return self.fit(subset) if len(subset) == len(exact.subset) else exact
 
     def shortened(self, best: Fit, unexplained: Callable[[Fit], float]) -> Fit:
         """A smaller subset met by `best`, if a rival explanation makes up for what it lacks.
@@ -80,7 +90,7 @@ class Subsets:
         residuals = self._target - q @ projections
         residuals -= q @ (residuals @ q)
         total = residuals @ residuals
-        floor = (_ROUNDING * max(abs(inverse @ projections).sum(), 1)) ** 2
+        floor = max((_ROUNDING * max(abs(inverse @ projections).sum(), 1)) ** 2, self._least_floor)
         cost = self._cost(total, floor, self._prices[subset].sum(), len(subset))
         return Fit(subset, q, inverse, projections, residuals, total, floor, float(cost))
 

@@ -7,7 +7,8 @@ import numpy as np
 from polycore.basis import Basis
 from polycore.fitting import passes
 from polycore.fitting.passes import Rows, Runner, Summary
-from polycore.fitting.selection import shrinkage
+from polycore.fitting.rounding import is_constant
+from polycore.fitting.selection import extrapolation, shrinkage
 from polycore.fitting.selection.candidates import Candidates, candidates_within
 from polycore.fitting.selection.factors import Factors, as_tuples, norms, tabulate
 from polycore.fitting.selection.path import find_path
@@ -48,8 +49,11 @@ def fit(bounds: Basis, is_asked_for: bool, run: Runner, track: Track = iter) -> 
     order = np.argsort(np.random.PCG64(0).random_raw(len(sample.x)))
     x = sample.x[order]
     highest = min(options.highest, max(_FACTOR_VALUES // x.size, _LOWEST_TOP))
-    factors = tabulate(x, sample.w[order], options.family, domain, highest)
-    candidates = candidates_within(bounds, is_asked_for, factors.top_exponents(x), len(x))
+    is_bounded = options.domain is not None and options.family != "hermite"
+    hazards = extrapolation.hazards(x, highest, domain if is_bounded else None)
+    factors = tabulate(x, sample.w[order], options.family, domain, hazards)
+    top_exponents = factors.top_exponents(x) * ~is_constant(summary.x_range)
+    candidates = candidates_within(bounds, is_asked_for, top_exponents, len(x))
     sizes = norms(options.family, highest)
     polynomials = []
     for y in sample.y[order].T:
@@ -59,7 +63,7 @@ def fit(bounds: Basis, is_asked_for: bool, run: Runner, track: Track = iter) -> 
     if not is_whole:
         refit = partial(_refit_on_all_rows, d, options.family, domain, run)
         polynomials = [refit(target, each) for target, each in enumerate(polynomials)]
-    return unite(polynomials, options.family, domain, summary)
+    return unite(polynomials, options.family, domain, sample, summary)
 
 
 def _domain(bounds: Basis, summary: Summary) -> domains.Domain:
@@ -93,8 +97,9 @@ def _fit_target(
         coef += verdict.shrunk_share * (wider - coef)
         coef[_negligible(factors.columns(terms) * coef[:, None], _NEGLIGIBLE * verdict.error)] = 0
     is_kept = np.append(True, coef[1:] != 0)
+    error = verdict.error + path.variance(size) * (path.inflations[size - 1] - 1)
     with np.errstate(over="ignore"):
-        coef, error = coef * unit, max(verdict.error, rounding) * unit * unit
+        coef, error = coef * unit, max(error, rounding) * unit * unit
     coef[0] += center
     return terms[is_kept], coef[is_kept], float(error)
 
