@@ -43,6 +43,7 @@ test-installs: $(READY)
 	$(PYTEST) tests/installs.py
 
 benchmark: $(READY)
+	$(if $(READY),$(BIN)/python -m pip install -q -r requirements-benchmarks.txt)
 	$(BIN)/python -m benchmarks
 
 benchmark-gpu: $(READY)

@@ -90,6 +90,32 @@ def franke(a, b):
     )
 
 
+def oscillatory(*x):
+    return np.cos(1 + sum(3 * v / i for i, v in enumerate(x, 1)))
+
+
+def gaussian_peak(*x):
+    return np.exp(-sum((2 / i * (v - 0.4)) ** 2 for i, v in enumerate(x, 1)))
+
+
+def cantilever(width, depth, modulus, across, down):
+    return 4e6 / (modulus * width * depth) * np.hypot(down / depth**2, across / width**2)
+
+
+def dette_pepelyshev(a, b, c, *rest):
+    logs = sum(i * np.log1p(c + sum(rest[: i - 3])) for i in range(4, 9))
+    bowl = 4 * (a - 2 + 8 * b - 8 * b**2) ** 2 + (3 - 4 * b) ** 2
+    return bowl + 16 * np.sqrt(c + 1) * (2 * c - 1) ** 2 + logs
+
+
+def park(a, b, c, d):
+    return 2 / 3 * np.exp(a + b) - d * np.sin(c) + c
+
+
+def kinked_peak(*x):
+    return np.exp(-sum(3 / i * abs(v - 0.4) for i, v in enumerate(x, 1)))
+
+
 # fmt: off
 FUNCTIONS = {
     "Ishigami": Function(ishigami, [(-np.pi, np.pi)] * 3),
@@ -114,6 +140,12 @@ FUNCTIONS = {
     "robot arm": Function(robot_arm, [(0, 2 * np.pi)] * 4 + [(0, 1)] * 4, is_smooth=False),
     "corner peak": Function(corner_peak, [(0, 1)] * 6),
     "Franke": Function(franke, [(0, 1)] * 2),
+    "oscillatory": Function(oscillatory, [(0, 1)] * 6),
+    "Gaussian peak": Function(gaussian_peak, [(0, 1)] * 5),
+    "cantilever": Function(cantilever, [(2, 4), (2, 4), (2.5e7, 3.3e7), (300, 700), (800, 1200)]),
+    "Dette and Pepelyshev": Function(dette_pepelyshev, [(0, 1)] * 8),
+    "Park": Function(park, [(0, 1)] * 4),
+    "kinked peak": Function(kinked_peak, [(0, 1)] * 4, is_smooth=False),
 }
 # fmt: on
 

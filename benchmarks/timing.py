@@ -1,6 +1,7 @@
 """Contestants take turns, every result is checked, and allocating and freeing are both timed."""
 
 import time
+import tracemalloc
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -20,6 +21,22 @@ def wall_clock(call: Call, repeats: int) -> float:
     for _ in range(repeats):
         call()
     return (time.perf_counter() - start) / repeats
+
+
+def cpu_seconds(call: Call) -> tuple[Any, float]:
+    """The call's result, and the time that it took on all threads together."""
+    start = time.process_time()
+    return call(), time.process_time() - start
+
+
+def peak_bytes(call: Call) -> int:
+    """The most that a call allocates, after a first one that compiles."""
+    call()
+    tracemalloc.start()
+    call()
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    return peak
 
 
 @dataclass

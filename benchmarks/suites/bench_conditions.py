@@ -3,7 +3,6 @@
 import subprocess
 import sys
 import tempfile
-import tracemalloc
 from collections.abc import Iterator
 from functools import partial
 
@@ -12,7 +11,7 @@ from benchmarks.contests import basis_of
 from benchmarks.records import Record
 from benchmarks.suites.bench_sklearn import FITS, sklearn_fit, sklearn_transform
 from benchmarks.tables import Figures, Race, Settings
-from benchmarks.timing import Call
+from benchmarks.timing import peak_bytes
 from tests.processes import run_python
 
 _FIRST_CALL = """
@@ -23,15 +22,6 @@ import polycore
 polycore.expand(x, 3)
 print(time.perf_counter() - start)
 """
-
-
-def _peak(call: Call) -> int:
-    call()
-    tracemalloc.start()
-    call()
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
-    return peak
 
 
 def _start_up() -> Iterator[tuple[int, float, float, bool]]:
@@ -45,9 +35,9 @@ def _start_up() -> Iterator[tuple[int, float, float, bool]]:
 def _memory() -> Iterator[tuple[str, float, bool]]:
     for case in (USUAL[0], large(200, 2)):
         expand = partial(basis_of(case).expand, case.points())
-        peak = _peak(partial(expand, out=(out := expand())))
+        peak = peak_bytes(partial(expand, out=(out := expand())))
         yield f"`expand` at {case}", peak / 1e6, peak <= 0.05 * out.nbytes
-    peak = _peak(sklearn_fit(FITS[0]).ours)
+    peak = peak_bytes(sklearn_fit(FITS[0]).ours)
     yield f"`fit` at {FITS[0]}", peak / 1e6, peak <= 50e6
 
 
