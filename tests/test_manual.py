@@ -44,6 +44,10 @@ EXAMPLES = {
         and _number_after("layer: test accuracy", out) > 97
     ),
     "overfitting": lambda out: "picks degree 1\n" in out and "3.4429" in out,
+    "sensitivity": lambda out: (
+        _number_after("new runs", out) < 0.5 and 0.8 < _number_after("radius", out) < 0.85
+    ),
+    "lorenz": lambda out: out.count(": 7 terms") == 2 and "dy/dt = 28 x - " in out,
     "crosses": lambda out: _number_after("crosses: test accuracy", out) == 100,
 }
 

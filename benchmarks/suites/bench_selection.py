@@ -13,7 +13,8 @@ from polycore.adapters.sklearn import SparsePolynomialRegressor
 
 
 def ours(function: Function, x: np.ndarray, y: np.ndarray, degree: int, q: float) -> Predict:
-    return SparsePolynomialRegressor(degree, q_norm=q).fit(x, y).predict
+    domain = tuple(np.transpose(function.ranges))
+    return SparsePolynomialRegressor(degree, q_norm=q, domain=domain).fit(x, y).predict
 
 
 def _trial(
