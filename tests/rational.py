@@ -1,6 +1,7 @@
 """Least squares in exact rational arithmetic."""
 
 import math
+from decimal import Decimal
 from fractions import Fraction
 
 import numpy as np
@@ -13,25 +14,42 @@ def design(x, terms):
     )
 
 
-def least_squares(x, y, terms, weights=None):
-    """The exact coefficients, with 0 for each term that depends on earlier ones; and the rank."""
-    a = design(x, terms)
-    y, w = (
-        np.array([Fraction(v) for v in np.asarray(each, float)])
-        for each in (y, np.ones(len(y)) if weights is None else weights)
-    )
-    system = np.column_stack([(a.T * w) @ a, (a.T * w) @ y])
-    pivots = []
-    for i in range(len(terms)):
+def _fractions(values):
+    return np.array([Fraction(value) for value in np.asarray(values, float)])
+
+
+def _solve(matrix, right):
+    """With 0 for each unknown that depends on earlier ones; and the rank."""
+    system, is_pivot = np.column_stack([matrix, right]), np.zeros(len(matrix), bool)
+    for i in range(len(matrix)):
         if system[i, i] != 0:
-            pivots.append(i)
+            is_pivot[i] = True
             system[i] /= system[i, i]
-            for other in range(len(terms)):
+            for other in range(len(matrix)):
                 if other != i:
                     system[other] -= system[other, i] * system[i]
-    return np.array(
-        [system[i, -1] if i in pivots else Fraction(0) for i in range(len(terms))]
-    ), len(pivots)
+    return np.where(is_pivot[:, None], system[:, len(matrix) :], Fraction(0)), is_pivot.sum()
+
+
+def least_squares(x, y, terms, weights=None):
+    """The exact coefficients, with 0 for each term that depends on earlier ones; and the rank."""
+    a, w = design(x, terms), _fractions(np.ones(len(y)) if weights is None else weights)
+    coef, rank = _solve((a.T * w) @ a, (a.T * w) @ _fractions(y))
+    return coef[:, 0], rank
+
+
+def inference(x, y, terms, weights=None):
+    """The coefficients' covariance, the residual variance, and each row's residual and leverage."""
+    a, w = design(x, terms), _fractions(np.ones(len(y)) if weights is None else weights)
+    inverse, rank = _solve((a.T * w) @ a, np.eye(len(terms), dtype=int) * Fraction(1))
+    residuals = _fractions(y) - a @ (inverse @ ((a.T * w) @ _fractions(y)))
+    variance = w @ residuals**2 / int(len(y) - rank)
+    return variance * inverse, variance, residuals, (a @ inverse * a).sum(axis=1) * w
+
+
+def roots(values):
+    """Of fractions that may be beyond float64."""
+    return np.array([float((Decimal(v.numerator) / v.denominator).sqrt()) for v in values])
 
 
 def predict(x, terms, coef):

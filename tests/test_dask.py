@@ -17,7 +17,7 @@ from numpy.testing import assert_allclose
 
 from polycore import Basis, Standardizer
 from polycore.adapters import dask as adapter
-from polycore.adapters.sklearn import PolynomialRegressor
+from polycore.adapters.sklearn import PolynomialRegressor, PolynomialRegressorCV
 from tests import oracle
 from tests.oracle import assert_close
 from tests.strategies import sample
@@ -85,6 +85,18 @@ def test_any_chunking_equals_one_process(x_cuts, y_cuts, case):
     assert_allclose(model.predict(x[w > 0]), alone.predict(x[w > 0]), atol=1e-10)
 
 
+@settings(max_examples=6)
+@given(CUTS, st.sampled_from([X, np.sort(np.exp(3 * X[:, :1]), axis=0)]))
+def test_the_chosen_degree_and_its_uncertainty_equal_one_process(cuts, x):
+    y, w = np.column_stack([x[:, 0] ** 2 + Y, Y]), np.arange(60) % 7
+    model = adapter.fit(PolynomialRegressorCV(6), da.from_array(x, chunks=(cuts, 2)), y, w)
+    alone = PolynomialRegressorCV(6).fit(x, y, w)
+    assert model.degree_ == alone.degree_ > 1
+    for name in ("loo_errors_", "coef_stderr_", "residual_std_"):
+        assert_allclose(getattr(model, name), getattr(alone, name), rtol=1e-6)
+    assert_allclose(model.predict_interval(x), alone.predict_interval(x), rtol=1e-8)
+
+
 def test_bad_input():
     x, model = da.from_array(X, chunks=20), PolynomialRegressor()
     with pytest.raises(ValueError, match="NaN"):
@@ -120,6 +132,8 @@ def test_a_worker_killed_in_mid_fit_changes_nothing(tmp_path):
     with LocalCluster(n_workers=2, threads_per_worker=1, **options) as cluster, Client(cluster):
         model = adapter.fit(PolynomialRegressor(3), lazy, y)
         assert len(marker.read_text()) >= 4
+        errors = adapter.fit(PolynomialRegressorCV(3), lazy, y).loo_errors_
+        assert_close(errors, PolynomialRegressorCV(3).fit(x, y).loo_errors_)
         assert_close(adapter.standardizer(lazy, BASIS).stds, oracle.statistics(x, degree=3)[1])
         assert_close(dask.compute(adapter.expand(lazy, BASIS))[0], oracle.expand(x, degree=3))
     assert_allclose(model.coef_, PolynomialRegressor(3).fit(x, y).coef_, rtol=1e-13)

@@ -16,7 +16,7 @@ from sklearn.model_selection import GridSearchCV
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import OneHotEncoder, StandardScaler
 
-from polycore.adapters.sklearn import PolynomialFeatures, PolynomialRegressor
+from polycore.adapters.sklearn import PolynomialFeatures, PolynomialRegressor, PolynomialRegressorCV
 from tests import oracle
 from tests.processes import run_python
 from tests.strategies import bases, sample
@@ -73,6 +73,7 @@ def test_rows_whose_terms_cancel_keep_their_digits():
         make_pipeline(PolynomialFeatures(3, family="hermite"), PolynomialRegressor(1)),
         make_pipeline(StandardScaler(), PolynomialRegressor(terms=[(0, 1)], fit_intercept=False)),
         PolynomialRegressor(0),
+        make_pipeline(StandardScaler(), PolynomialRegressorCV()),
         GridSearchCV(make_pipeline(PolynomialRegressor()), {"polynomialregressor__degree": [1, 3]}),
     ],
 )

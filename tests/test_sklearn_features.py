@@ -26,10 +26,12 @@ def test_check_estimator():
     run_python(
         """
         from sklearn.utils.estimator_checks import check_estimator
-        from polycore.adapters.sklearn import PolynomialFeatures, PolynomialRegressor
+        from polycore.adapters.sklearn import (
+            PolynomialFeatures, PolynomialRegressor, PolynomialRegressorCV
+        )
         for estimator in (
             PolynomialFeatures(), PolynomialFeatures(family="hermite"),
-            PolynomialRegressor(), PolynomialRegressor(alpha=1.0),
+            PolynomialRegressor(), PolynomialRegressor(alpha=1.0), PolynomialRegressorCV(3),
         ):
             for result in check_estimator(estimator, on_fail=None):
                 assert result["status"] == "passed", result

@@ -16,7 +16,7 @@ from polycore.terms.options import whole_number
 
 
 class CoefficientWarning(UserWarning):
-    """Raw coefficients cannot reproduce the model's predictions in float64."""
+    """Raw coefficients cannot reproduce the predictions in float64, or some are not settled."""
 
 
 class FittedPolynomial(StreamingRegressor):

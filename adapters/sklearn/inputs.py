@@ -157,6 +157,12 @@ def check_finite(table: Table) -> None:
         raise refusals.not_finite(table.origin, row, column, entries.data[at]) from None
 
 
+def has_intercept(estimator: BaseEstimator) -> bool:
+    if not isinstance(estimator.fit_intercept, bool | np.bool_):
+        raise ValueError(f"fit_intercept must be True or False, got {estimator.fit_intercept!r}")
+    return bool(estimator.fit_intercept)
+
+
 def basis_of(estimator: BaseEstimator, **options: Any) -> Basis:
     """From the parameters that all estimators have. `terms` stands in for the default degree."""
     terms = estimator.terms

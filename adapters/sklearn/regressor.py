@@ -6,12 +6,12 @@ from typing import Any, Self
 import numpy as np
 
 from polycore.adapters.sklearn import inputs
-from polycore.adapters.sklearn.fitted import FittedPolynomial
+from polycore.adapters.sklearn.inference import LeastSquaresPolynomial
 from polycore.fitting import solver
 from polycore.fitting.passes import Runner
 
 
-class PolynomialRegressor(FittedPolynomial):
+class PolynomialRegressor(LeastSquaresPolynomial):
     """The least-squares polynomial, in any units and at any degree: (n, d) -> (n,) or (n, k).
 
     It streams the rows, so memory does not grow with them, and needs no scaling of the inputs.
@@ -34,6 +34,8 @@ class PolynomialRegressor(FittedPolynomial):
         intercept_: a number, or (k,).
         rank_: how many independent terms the data hold, not counting the intercept. It is None
             with a penalty.
+        coef_stderr_: the standard errors of `coef_`. They, `intercept_stderr_`, `covariance_`,
+            `residual_std_`, the intervals and `summary` take weights as inverse variances.
 
     >>> model = PolynomialRegressor(2).fit([[2000], [2010], [2020]], [100, 0, 100])
     >>> model.equation()
@@ -66,9 +68,7 @@ class PolynomialRegressor(FittedPolynomial):
     def fit_passes(self, run: Runner, is_single: bool) -> Self:
         if not (isinstance(self.alpha, numbers.Real) and 0 <= float(self.alpha) < np.inf):
             raise ValueError(f"alpha must be a finite number, at least 0, got {self.alpha!r}")
-        if not isinstance(self.fit_intercept, bool | np.bool_):
-            raise ValueError(f"fit_intercept must be True or False, got {self.fit_intercept!r}")
-        terms = inputs.basis_of(self, include_bias=self.fit_intercept)
+        terms = inputs.basis_of(self, include_bias=inputs.has_intercept(self))
         self._model, self._is_single = solver.fit(terms, float(self.alpha), run), is_single
         # A penalty settles every term, so the solver never learns how many the data would.
         self.rank_ = None if self.alpha else self._model.rank - self._first_term

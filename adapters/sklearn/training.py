@@ -47,15 +47,18 @@ class TrainingData(NamedTuple):
         """A pass only notices that there is one."""
         inputs.check_finite(self.x)
         inputs.check_finite(self.y)
-        if self.w is None:
-            return
-        w, origin = self.w.values[:, 0], self.w.origin
-        for row in np.flatnonzero(~(np.isfinite(w) & (w >= 0)))[:1].tolist():
-            message = (
-                f"{origin.cell(row, 0, w[row])}, expected no negative, NaN or infinite weight. "
-                "A weight of 0 leaves a row out"
-            )
-            raise BadValue(message) from None
+        if self.w is not None:
+            check_weights(self.w)
+
+
+def check_weights(weights: Table) -> None:
+    w = weights.values[:, 0]
+    for row in np.flatnonzero(~(np.isfinite(w) & (w >= 0)))[:1].tolist():
+        message = (
+            f"{weights.origin.cell(row, 0, w[row])}, expected no negative, NaN or infinite weight. "
+            "A weight of 0 leaves a row out"
+        )
+        raise BadValue(message) from None
 
 
 def read(x: Table, y: object, sample_weight: object) -> TrainingData:
@@ -66,12 +69,16 @@ def read(x: Table, y: object, sample_weight: object) -> TrainingData:
         x = x._replace(values=x.values.tocsr())
     n_rows = x.values.shape[0]
     targets = read_beside(x.origin._replace(name="y", source=y), n_rows, 2)
-    weights, origin = None, x.origin._replace(name="sample_weight", source=sample_weight)
-    if isinstance(sample_weight, numbers.Real):
-        weights = Table(np.broadcast_to(float(sample_weight), (n_rows, 1)), {}, origin)
-    elif sample_weight is not None:
-        weights = _as_columns(read_beside(origin, n_rows, 1))
+    origin = x.origin._replace(name="sample_weight", source=sample_weight)
+    weights = None if sample_weight is None else read_weights(origin, n_rows)
     return TrainingData(x, _as_columns(targets), weights, targets.values.ndim == 1)
+
+
+def read_weights(origin: Origin, n_rows: int) -> Table:
+    """A number, or one for each row, as (n, 1)."""
+    if isinstance(origin.source, numbers.Real):
+        return Table(np.broadcast_to(float(origin.source), (n_rows, 1)), {}, origin)
+    return _as_columns(read_beside(origin, n_rows, 1))
 
 
 def read_beside(origin: Origin, n_rows: int, most_axes: int) -> Table:

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from polycore.fitting import limits, passes
+from polycore.fitting import limits, passes, rewriting
 from polycore.fitting.frame import Frame
 from polycore.fitting.passes import Runner
 from polycore.fitting.relations import Relations, float_relations
@@ -20,6 +20,7 @@ from polycore.fitting.wide_relations import wide_relations
 
 _MOST_ROUNDS = 30
 _SKEWED = 30  # typical distances in a range
+_CANCELLED = 1e-5  # of its parts, for a sum that is 0 but for the rounding of float32 inputs
 _SAMPLE_COPIES = 8  # arrays the size of the sample's design
 
 
@@ -30,6 +31,7 @@ class Structure(NamedTuple):
     # A fit within their span has the lowest degree, and then the smallest norm in each degree.
     span: np.ndarray | None
     degrees: np.ndarray  # of its columns
+    is_settled: np.ndarray  # by term, for its coefficient in the user's units
     copies: list[int]  # inputs that are linear in others, but only up to rounding
     blur: float  # how far they are off, beside their typical distances
 
@@ -37,7 +39,7 @@ class Structure(NamedTuple):
 def of_independent_terms(frame: Frame, run: Runner) -> Structure:
     sample = run(passes.sample(200, frame.basis.n_features))
     columns = Columns(sample, frame.varies, frame.can_shift)
-    return _structure(frame, sample, columns, None, frame.degrees[frame.free])
+    return _structure(frame, sample, columns, None, frame.degrees[frame.free], frame.is_free)
 
 
 def find(frame: Frame, n_rows: int, run: Runner) -> Structure:
@@ -77,7 +79,8 @@ def _search(
             if len(larger) > len(sample):
                 sample = larger
                 continue
-        return _structure(frame, sample, columns, relations.span, relations.degrees)
+        is_settled = _settled_terms(frame, columns, relations)
+        return _structure(frame, sample, columns, relations.span, relations.degrees, is_settled)
     return None
 
 
@@ -88,8 +91,33 @@ def _breaks_any(
         return columns.breaks_a_link(x) | breaks(x)
 
 
+def _settled_terms(frame: Frame, columns: Columns, relations: Relations) -> np.ndarray:
+    """The terms whose coefficients in plain powers owe nothing to how others share theirs.
+
+    Terms that only repeat lower degrees are not settled, and count as absent.
+    """
+    if relations.span is None:
+        return frame.is_free
+    if relations.vanishing is None:
+        return np.zeros(frame.basis.n_terms, bool)
+    is_fitted = abs(relations.span).max(axis=1, initial=0) > _CANCELLED
+    shared = np.hstack([relations.span[:, :0], *relations.vanishing()])
+    shared = shared[:, ~shared[~is_fitted].any(axis=0)]
+    terms, origin = rewriting.terms_of(frame.basis.plan), columns.origin / columns.scale
+    held = {terms[at]: shared[at] for at in np.flatnonzero(shared.any(axis=1))}
+    raw = rewriting.shifted(held, -origin)
+    sizes = rewriting.shifted({t: abs(c) for t, c in held.items()}, abs(origin) + frame.can_shift)
+    moved = {term for term in raw if not (abs(raw[term]) <= _CANCELLED * sizes[term]).all()}
+    return is_fitted & [term not in moved for term in terms]
+
+
 def _structure(
-    frame: Frame, sample: np.ndarray, columns: Columns, span: np.ndarray | None, degrees: np.ndarray
+    frame: Frame,
+    sample: np.ndarray,
+    columns: Columns,
+    span: np.ndarray | None,
+    degrees: np.ndarray,
+    is_settled: np.ndarray,
 ) -> Structure:
     # Powers about a real row keep a relation's rounding as small as each row's own.
     sizes = abs(sample[:, ~columns.is_binary])
@@ -102,5 +130,5 @@ def _structure(
     t, radii = columns.mapped(sample)
     blur = (radii / (1 + abs(t)))[:, copies].max(initial=0)
     return Structure(
-        powers, bool((reach > _SKEWED)[frame.varies].any()), span, degrees, copies, blur
+        powers, bool((reach > _SKEWED)[frame.varies].any()), span, degrees, is_settled, copies, blur
     )

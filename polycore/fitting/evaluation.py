@@ -90,14 +90,22 @@ class Polynomials:
             out[rows] = self._wide_values(x[rows], self.wide)
         return out
 
-    def _wide_values(self, x: np.ndarray, wide: Wide) -> np.ndarray:
+    def residuals(self, x: np.ndarray, y: np.ndarray) -> np.ndarray:
+        """y less the values, (n, k), subtracted before they are rounded."""
+        if self.wide is not None:
+            return -self._wide_values(x, self.wide, y)
+        high, low = np.hsplit(precise.precise_values(self.plan, self._mapping, x, self.coef), 2)
+        return y - high - low
+
+    def _wide_values(self, x: np.ndarray, wide: Wide, less: np.ndarray | None = None) -> np.ndarray:
         out, step = np.empty((len(x), len(wide.values))), _DECIMAL_VALUES // self.plan.n_terms + 1
         with decimals.precision(wide.digits), np.errstate(all="ignore"):
             for start in range(0, len(x), step):
-                t = x[start : start + step].astype(object)
-                inputs = x[start : start + step, self.plan.inputs]
-                t[:, self.plan.inputs] = decimals.mapped(self._mapping, inputs)
-                out[start : start + step] = decimals.expand(self.plan, t) @ wide.values.T
+                span = slice(start, start + step)
+                t = x[span].astype(object)
+                t[:, self.plan.inputs] = decimals.mapped(self._mapping, x[span, self.plan.inputs])
+                values = decimals.expand(self.plan, t) @ wide.values.T
+                out[span] = values if less is None else values - decimals.from_floats(less[span])
         return out
 
     def derivatives(self, x: np.ndarray, order: int, cancels: bool = False) -> np.ndarray:
@@ -114,10 +122,10 @@ class Polynomials:
             doubtful = ~_reaches(out, floors)
         for by in np.argwhere(doubtful.any(axis=0).any(axis=0)).tolist():
             if by[0] <= by[-1]:
-                rows = np.flatnonzero(_any(doubtful[:, :, *by]))
+                rows = np.flatnonzero(_any(_entry(doubtful, by)))
                 inputs, derivative = self._derivative(tuple(by))
-                values = derivative.values(x[np.ix_(rows, inputs)], cancels)
-                out[rows, :, *by] = out[rows, :, *by[::-1]] = values
+                values = derivative.values(x[rows[:, None], inputs], cancels)
+                _entry(out, by)[rows] = _entry(out, by[::-1])[rows] = values
         return out
 
     def _float_derivatives(self, x: np.ndarray, order: int) -> np.ndarray:
@@ -206,6 +214,11 @@ class Polynomials:
 def check_finite(x: np.ndarray) -> None:
     if not np.isfinite(x).all():
         raise ValueError("X contains NaN or infinity, expected finite values")
+
+
+def _entry(derivatives: np.ndarray, by: list[int]) -> np.ndarray:
+    """An (n, k) view of one derivative."""
+    return derivatives[..., by[0]] if len(by) == 1 else derivatives[..., by[0], by[1]]
 
 
 def _reaches(values: np.ndarray, floors: np.ndarray) -> np.ndarray:

@@ -15,7 +15,7 @@ import numpy as np
 from polycore.basis import Basis
 from polycore.fitting import decimals, limits, rewriting
 from polycore.fitting.decimals import Wide
-from polycore.fitting.evidence import Directions
+from polycore.fitting.directions import Directions
 from polycore.fitting.frame import Frame
 from polycore.fitting.passes import Pass, Rows, Runner, Summary
 from polycore.fitting.refinement import Solution

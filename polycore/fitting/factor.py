@@ -12,7 +12,7 @@ from scipy.linalg import lapack
 
 from polycore.basis import Basis
 from polycore.fitting import limits, passes, products
-from polycore.fitting.evidence import Directions
+from polycore.fitting.directions import Directions
 from polycore.fitting.frame import Frame
 from polycore.fitting.passes import Pass, Rows, Runner, Summary
 from polycore.kernels.cpu import precise
@@ -99,14 +99,16 @@ def _squares(frame: Frame, rows: Rows) -> np.ndarray:
         return np.einsum("ij,ij->j", terms, terms)
 
 
-def finish(frame: Frame, factor: Factor | None, n_rows: int, run: Runner) -> Factor | None:
+def finish(
+    frame: Frame, factor: Factor | None, n_rows: int, run: Runner, is_careful: bool
+) -> Factor | None:
     """Further rounds, until refinement can work from the directions. None if it never could."""
     for _ in range(_MOST_ROUNDS):
         if factor is None or not factor.growth < _MOST_GROWTH:
             return None
         high, low, _ = factor.directions
         is_cheap = n_rows * high.size < _CHEAP_PASS
-        worst_condition, most_growth = (1e8, 1e8) if is_cheap else (1e10, 1e13)
+        worst_condition, most_growth = (1e7, 1e8) if is_cheap or is_careful else (1e10, 1e13)
         if low is None and factor.growth > most_growth:
             low = np.zeros_like(high)
         elif factor.condition < worst_condition:

@@ -7,7 +7,7 @@ import numpy as np
 
 from polycore.basis import Basis
 from polycore.fitting import rounding
-from polycore.fitting.evidence import Directions
+from polycore.fitting.directions import Directions
 from polycore.fitting.passes import Rows, Summary
 from polycore.kernels.cpu import precise
 from polycore.terms import domains
@@ -34,6 +34,13 @@ class Frame(NamedTuple):
     def degrees(self) -> np.ndarray:
         """By term."""
         return self.basis.plan.derived(_degrees)
+
+    @property
+    def is_free(self) -> np.ndarray:
+        """By term."""
+        flags = np.zeros(self.basis.n_terms, bool)
+        flags[self.free] = True
+        return flags
 
     @property
     def used_mapping(self) -> np.ndarray:

@@ -83,6 +83,11 @@ class Summary(NamedTuple):
     is_binary: np.ndarray  # by input: it only takes the two ends of its range
     x_moments: Moments | None
 
+    @property
+    def rounding(self) -> np.ndarray:
+        """(k,): the weighted norm of the targets' rounding, were all rows small and light."""
+        return self.y_typical * (2.0**-52 * (self.w_range[0] * self.n_rows) ** 0.5)
+
 
 def summarize(n_features: int, with_moments: bool) -> Pass:
     measure = partial(_summarize, with_moments)

@@ -10,7 +10,7 @@ import numpy as np
 
 from polycore.fitting import passes
 from polycore.fitting.decimals import Wide
-from polycore.fitting.evidence import Directions
+from polycore.fitting.directions import Directions
 from polycore.fitting.factor import Factor
 from polycore.fitting.frame import Frame
 from polycore.fitting.passes import Pass, Rows, Runner, Summary
@@ -59,8 +59,8 @@ def refine(
         residual_norm = np.sqrt(np.maximum(sums.squares - size**2, 0))
 
         # Errors are weighted norms over the fitted values.
-        noise = abs(coef[0]) @ factor.sizes + factor.growth * np.sqrt(sums.squares)
-        noise *= _PAIR_EPSILON
+        rounding = _PAIR_EPSILON * (abs(coef[0]) @ factor.sizes)
+        noise = rounding + _PAIR_EPSILON * factor.growth * np.sqrt(sums.squares)
         contraction = np.fmin(np.fmax(factor.error, size / last_size), 1)
         smallest = sums.smallest
         if not is_strict:
@@ -70,6 +70,9 @@ def refine(
         # Until a step is small beside the rows, their fitted values say little about their sizes.
         is_right = (size < allowed / 4) & (size * contraction + noise <= _TOLERANCE * allowed)
         is_right &= _PAIR_EPSILON * (abs(coef[0]) @ largest_terms) <= _TOLERANCE * smallest
+        if is_strict:  # the residuals' own norm too, from which every standard error follows
+            doubt = factor.error * size**2 + rounding * (rounding + 2 * residual_norm)
+            is_right &= doubt <= _TOLERANCE * residual_norm**2 + summary.rounding**2
         is_polished = size * contraction <= np.maximum(goal * np.sqrt(len(step.T)), noise)
         has_stalled = ~(size > noise) | (count > 0) & (contraction > 0.5)
         if (is_right & is_polished | has_stalled).all():

@@ -22,6 +22,8 @@ class Relations(NamedTuple):
     span: np.ndarray | None  # see `polycore.fitting.dependence.Structure`
     degrees: np.ndarray
     breaks: Callable[[np.ndarray], np.ndarray]  # by row of x
+    # Polynomials that vanish on the rows, in blocks of (P, count); None if they are too many.
+    vanishing: Callable[[], list[np.ndarray]] | None
 
 
 class _Dependence(NamedTuple):
@@ -46,11 +48,12 @@ def float_relations(frame: Frame, columns: Columns, x: np.ndarray) -> Relations 
     noise /= row_sizes
 
     elimination = _Elimination(design, noise)
-    blocks, found = [], []
+    blocks, found, is_listed = [], [], True
     for degree in np.unique(frame.degrees[frame.free]):
         terms = frame.free[frame.degrees[frame.free] == degree]
         if (block := elimination.filling_span(terms)) is not None:
             blocks.append((degree, terms, block))
+            is_listed = not block.size
             break
         if (dependence := elimination.add(terms)) is None:
             return None
@@ -59,22 +62,31 @@ def float_relations(frame: Frame, columns: Columns, x: np.ndarray) -> Relations 
         blocks.append((degree, own, _row_span(dependence.coef[is_own])))
         found += [dependence] * (len(dependence.dependent) > 0)
     breaks = partial(_breaks, basis, columns, found)
-    return None if breaks(x).any() else assemble(frame, blocks, breaks)
+    vanishing = partial(_vanishing, basis.n_terms, found) if is_listed else None
+    return None if breaks(x).any() else assemble(frame, blocks, breaks, vanishing)
+
+
+def _vanishing(n_terms: int, found: list[_Dependence]) -> list[np.ndarray]:
+    blocks = [np.zeros((n_terms, len(each.dependent))) for each in found]
+    for block, (kept, dependent, coef) in zip(blocks, found, strict=True):
+        block[kept], block[dependent, np.arange(len(dependent))] = -coef, 1
+    return blocks
 
 
 def assemble(
     frame: Frame,
     blocks: list[tuple[int, np.ndarray, np.ndarray]],
     breaks: Callable[[np.ndarray], np.ndarray],
+    vanishing: Callable[[], list[np.ndarray]] | None,
 ) -> Relations:
     """From each degree with its terms and the span of their settled combinations."""
     degrees = np.array([degree for degree, _, block in blocks for _ in block.T], int)
     if len(degrees) == len(frame.free):
-        return Relations(None, degrees, breaks)
+        return Relations(None, degrees, breaks, vanishing)
     span = np.zeros((frame.basis.n_terms, len(degrees)))
     for degree, terms, block in blocks:
         span[np.ix_(terms, degrees == degree)] = block
-    return Relations(span, degrees, breaks)
+    return Relations(span, degrees, breaks, vanishing)
 
 
 class _Elimination:

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable
 from decimal import Decimal
 
 import numpy as np
+from scipy import special
 
 from polycore.basis import Basis
 from polycore.fitting import decimals
@@ -58,6 +59,15 @@ def apply_rule(polynomial: Sum, column: int, rule: Rule) -> Sum:
                     new = term[:at] + ((column, exponent),) * (exponent > 0) + term[at + 1 :]
                     result[new] = result[new] + coef * weight if new in result else coef * weight
     return result
+
+
+def shifted(polynomial: Sum, shifts: np.ndarray) -> Sum:
+    """Float polynomials in plain powers of x + shifts, as those of x."""
+    factors = {factor for term in polynomial for factor in term}
+    exponents = np.arange(max((exponent for _, exponent in factors), default=0) + 1)
+    ways = special.comb(exponents[:, None], exponents)
+    drops = np.tril(exponents[:, None] - exponents)
+    return substitute(polynomial, {j: ways * shifts[j] ** drops for j in dict(sorted(factors))})
 
 
 def by_input(polynomial: Sum) -> dict[int, Sum]:

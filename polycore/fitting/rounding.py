@@ -45,9 +45,8 @@ def is_constant(x_range: np.ndarray) -> np.ndarray:
 def widest_radius(x_range: np.ndarray) -> float:
     """A bound on any radius, over half of its input's range, for inputs that vary."""
     half, size = x_range[1] / 2 - x_range[0] / 2, abs(x_range).max(axis=0)
-    own, inherited = np.where(
-        _fits_single(x_range).any(axis=0)[:, None], _SINGLE_RADIUS, _DOUBLE_RADIUS
-    ).T
+    is_single = np.logical_or(*_fits_single(x_range))
+    own, inherited = np.where(is_single[:, None], _SINGLE_RADIUS, _DOUBLE_RADIUS).T
     return min((own * (size / half) + 2 * inherited).max(initial=0), 2 * _WIDEST_RADIUS)
 
 
@@ -164,9 +163,11 @@ def _find_links(t: np.ndarray, radii: np.ndarray, is_exact: np.ndarray) -> list[
     rows = np.maximum(abs(t).max(axis=1, keepdims=True), 1)
     coarseness = np.where(is_exact, 0, (radii / (abs(t) + 1)).mean(axis=0))
     order = np.argsort(coarseness, kind="stable")[: len(t) - 1]
-    pivots = abs(np.linalg.qr(np.hstack([rows**0, t[:, order]]) / rows, mode="r").diagonal()[1:])
+    root = np.asarray(np.linalg.qr(np.hstack([rows**0, t[:, order]]) / rows, mode="r"))
+    pivots = abs(root.diagonal()[1:])
     is_suspect = pivots <= 64 * np.linalg.norm(radii / rows)
-    links, is_free = [], np.ones(len(order), bool)
+    links: list[Link] = []
+    is_free = np.ones(len(order), bool)
     for at in np.flatnonzero(is_suspect & ~is_exact[order]):
         if link := _fit_link(t, radii, order[at], order[:at][is_free[:at]]):
             # Later links may take an input of earlier ones, so they are applied first.

@@ -22,8 +22,9 @@ from polycore.fitting import (
     passes,
     rounding,
 )
+from polycore.fitting.directions import Directions
 from polycore.fitting.equations import RowSizes
-from polycore.fitting.evidence import MOST_TERMS, Directions, Evidence
+from polycore.fitting.evidence import MOST_TERMS, Evidence
 from polycore.fitting.factor import Factor
 from polycore.fitting.frame import Frame, choose_frame
 from polycore.fitting.model import Model
@@ -33,6 +34,7 @@ from polycore.fitting.refinement import Solution, refine
 _USUAL_SIZES = 2.0**-100, 2.0**100  # targets and weights beyond these are rescaled
 _TRUSTED_CONDITION = 1e13  # of a Gram matrix, for its smallest eigenvalue to be real
 _MOST_BLUR = 1e-2  # of the faintest direction, from the rounding of copies
+_ROUNDINGS = 16  # that computed targets may have been through
 _WIDE_RIDGE = 100  # terms, from which a ridge with fewer rows works in their span
 
 
@@ -51,18 +53,36 @@ def fit(terms: Basis, alpha: float, run: Runner) -> Model:
     terms.options.check_limits()
     if terms.n_terms == 0:
         raise ValueError(f"{terms} has no terms to fit")
-    survey = passes.summarize(terms.n_features, with_moments=alpha > 0)
-    if (summary := run(survey)) is None:
+    return trimmed(solve(terms, alpha, run, survey(terms.n_features, run, alpha > 0)))
+
+
+def survey(n_features: int, run: Runner, with_moments: bool = False) -> Summary:
+    """The first pass, which serves any terms. A ridge needs the moments."""
+    if (summary := run(passes.summarize(n_features, with_moments))) is None:
         raise ValueError("there is nothing to fit: no rows, or every sample weight is zero")
+    return summary
+
+
+def trimmed(model: Model) -> Model:
+    """The same model, without directions that are too large to keep."""
+    if model.evidence is not None and model.basis.n_terms > MOST_TERMS:
+        model.evidence = model.evidence._replace(directions=None)
+    return model
+
+
+def solve(
+    terms: Basis, alpha: float, run: Runner, summary: Summary, is_careful: bool = False
+) -> Model:
+    """`fit` after the survey. With `is_careful`, the directions are accurate whatever it costs."""
     limits.check_memory(3 * min(terms.n_terms, summary.n_rows) * terms.n_terms, terms.n_terms)
-    problem = _rescaled(survey, summary, run)
+    problem = _rescaled(summary, run)
     with np.errstate(all="ignore"):  # whatever overflows fails a check, and takes the next route
         frame = choose_frame(terms, problem.summary, alpha / problem.weight_unit)
         if not (np.isfinite(frame.mapping).all() and np.isfinite(frame.penalty).all()):
             raise limits.OutOfReach(
                 "the inputs' ranges, or alpha beside the weights, are beyond float64; rescale them"
             )
-        solution, attempt = _solve(frame, problem, alpha > 0)
+        solution, attempt = _solve(frame, problem, alpha > 0, is_careful)
         return Model(
             Basis(**solution.frame.basis.arguments(), domain=solution.frame.domain),
             solution.coef,
@@ -75,7 +95,7 @@ def fit(terms: Basis, alpha: float, run: Runner) -> Model:
         )
 
 
-def _rescaled(survey: Pass, summary: Summary, run: Runner) -> _Problem:
+def _rescaled(summary: Summary, run: Runner) -> _Problem:
     sizes = np.append(abs(summary.y_range).max(axis=0), summary.w_range[1])
     is_usual = (sizes == 0) | (_USUAL_SIZES[0] < sizes) & (sizes < _USUAL_SIZES[1])
     if is_usual.all():
@@ -85,7 +105,8 @@ def _rescaled(survey: Pass, summary: Summary, run: Runner) -> _Problem:
     def scaled(step: Pass) -> Any:
         return run(step._replace(measure=partial(_measure_scaled, step, units)))
 
-    return _Problem(scaled, scaled(survey), units[:-1], units[-1], run)
+    summary = survey(summary.x_range.shape[1], scaled, summary.x_moments is not None)
+    return _Problem(scaled, summary, units[:-1], units[-1], run)
 
 
 def _measure_scaled(step: Pass, units: np.ndarray, rows: Rows) -> Any:
@@ -105,14 +126,16 @@ class _Attempt(NamedTuple):
     blur: float = 0.0  # of the copies that share in the span
 
 
-def _solve(frame: Frame, problem: _Problem, is_ridge: bool) -> tuple[Solution, _Attempt]:
+def _solve(
+    frame: Frame, problem: _Problem, is_ridge: bool, is_careful: bool
+) -> tuple[Solution, _Attempt]:
     """The solution for the user's targets, and the attempt that led to it."""
     run, summary = problem.run, problem.summary
     is_strict = exact.cost(frame, summary) < limits.FEW_WIDE_PRODUCTS
     for attempt in (_ridge_attempts if is_ridge else _attempts)(frame, summary, run):
         if not len(attempt.degrees):
             return _zero(attempt.frame, summary, run, problem.y_unit), attempt
-        finished = factor.finish(attempt.frame, attempt.start, summary.n_rows, run)
+        finished = factor.finish(attempt.frame, attempt.start, summary.n_rows, run, is_careful)
         if finished is None or finished.growth * attempt.blur > _MOST_BLUR:
             continue
         solution = refine(attempt.frame, finished, summary, run, is_strict)
@@ -138,7 +161,7 @@ def _attempts(frame: Frame, summary: Summary, run: Runner) -> Iterator[_Attempt]
     if span is None:
         yield _of_every_term(powers, factor.of_terms(powers, summary, run))
         return
-    is_settled = np.einsum("ij,ij->i", span, span) > 1 - 1e-12
+    is_settled = structure.is_settled
 
     def shared(span: np.ndarray, blur: float) -> _Attempt:
         return _Attempt(powers, factor.of_span(powers, span, run), span, degrees, is_settled, blur)
@@ -158,9 +181,7 @@ def _attempts(frame: Frame, summary: Summary, run: Runner) -> Iterator[_Attempt]
 
 
 def _of_every_term(frame: Frame, start: Factor | None) -> _Attempt:
-    is_free = np.zeros(frame.basis.n_terms, bool)
-    is_free[frame.free] = True
-    return _Attempt(frame, start, None, frame.degrees[frame.free], is_free)
+    return _Attempt(frame, start, None, frame.degrees[frame.free], frame.is_free)
 
 
 def is_skewed(summary: Summary) -> bool:
@@ -241,14 +262,15 @@ def _row_sizes(terms: Basis, solution: Solution, summary: Summary, problem: _Pro
 
 def _evidence(solution: Solution, attempt: _Attempt, problem: _Problem) -> Evidence:
     n_rows, degrees = problem.summary.n_rows, attempt.degrees
-    is_kept = n_rows > len(degrees) and solution.frame.basis.n_terms <= MOST_TERMS
+    is_exact = solution.residual_norm <= _ROUNDINGS * problem.summary.rounding * problem.y_unit
     return Evidence(
         n_rows,
         problem.weight_unit,
         solution.residual_norm,
+        is_exact,
         degrees,
         solution.components * (degrees > 0),
         attempt.is_settled,
         solution.error,
-        solution.directions if is_kept else None,
+        solution.directions if n_rows > len(degrees) else None,
     )

@@ -88,8 +88,10 @@ def wide_relations(n_rows: int, frame: Frame, columns: Columns, x: np.ndarray) -
             shares = decimals.from_floats(1 + np.random.default_rng(0).random(len(exact)))
             units = np.array([relation / abs(relation).max() for relation in exact.values()])
             checks.append((shares @ units, False))
+        vanishing = [(each / abs(each).max()).astype(float)[:, None] for each in relations.values()]
     spend(n_rows * plan.n_terms * (3 * len(checks) + bool(rounded) * len(plan.inputs)))
-    return assemble(frame, blocks, partial(_breaks, frame, columns, checks, digits))
+    breaks = partial(_breaks, frame, columns, checks, digits)
+    return assemble(frame, blocks, breaks, lambda: vanishing)
 
 
 def _eliminate(

@@ -1,0 +1,50 @@
+"""Combinations of a fit's terms that are orthonormal over its weighted rows."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from polycore.basis import Basis
+from polycore.fitting.decimals import Wide
+from polycore.fitting.evaluation import Polynomials
+
+
+class Directions(NamedTuple):
+    """W, (P, rank). W @ W.T inverts the normal equations.
+
+    The columns come by degree, and each holds no term above its own.
+    """
+
+    high: np.ndarray
+    low: np.ndarray | None = None  # given if float64 would lose too much to their cancellation
+    wide: Wide | None = None  # of the transpose, given if double-double would
+
+    @property
+    def pairs(self) -> np.ndarray:
+        """As the double-double coefficients of polynomials: (2 rank, P)."""
+        low = np.zeros_like(self.high) if self.low is None else self.low
+        return np.concatenate([self.high.T, low.T])
+
+    def values(self, basis: Basis, x_range: np.ndarray, x: np.ndarray) -> np.ndarray:
+        """(n, d) float64 -> (rank, n), for a fit in this basis on these ranges."""
+        if self.low is None:
+            return self.high.T @ basis.expand(x, out=np.empty((basis.n_terms, len(x))).T).T
+        return Polynomials(basis, self.pairs, x_range, self.wide).values(x, cancels=True).T
+
+    def stored(self) -> tuple:
+        """Plain values, without the zeros that fill half of the matrix."""
+        held = self.high != 0
+        high, low = (None if part is None else part[held] for part in (self.high, self.low))
+        return self.high.shape, np.packbits(held), high, low, self.wide and tuple(self.wide)
+
+    @classmethod
+    def restored(cls, stored: tuple) -> "Directions":
+        shape, bits, high, low, wide = stored
+        held = np.unpackbits(bits, count=shape[0] * shape[1]).view(bool).reshape(shape)
+
+        def unpacked(values: np.ndarray) -> np.ndarray:
+            matrix = np.zeros(shape)
+            matrix[held] = values
+            return matrix
+
+        return cls(unpacked(high), None if low is None else unpacked(low), wide and Wide(*wide))

@@ -1,0 +1,202 @@
+"""The degree with the lowest leave-one-out error, from one fit of the highest.
+
+That fit's directions come by degree, so the leading ones are those of each lower fit. Left out, a
+row misses by r / (1 - h), for its residual r and its leverage h. Where h is near 1, both cancel.
+The hat matrix's entries H for the other rows then give h (1 - h) = Σ H², and h r = -Σ H r.
+"""
+
+import operator
+from collections.abc import Callable
+from functools import partial
+from itertools import accumulate
+from typing import NamedTuple
+
+import numpy as np
+
+from polycore.basis import Basis
+from polycore.fitting import limits, passes, solver
+from polycore.fitting.directions import Directions
+from polycore.fitting.evidence import Evidence
+from polycore.fitting.model import Model
+from polycore.fitting.passes import Pass, Rows, Runner, Summary
+from polycore.terms.options import MAX_DEGREE
+
+_EPSILON = np.finfo(np.float64).eps
+_LEAST_ERROR = 1e-14  # of any entry of the hat matrix
+_NEAR, _LOST = 1e9, 1e3  # errors of the hat matrix, for 1 - h and for its root
+_FARTHEST = 0.01  # of 1 - h, for a row that gets the second formula
+_OWN_ENTRY = 0.7  # a row's entry for any other row is 0.5 at most
+_FLOAT_REACH = 1e-4  # of the targets, for residuals that float64 gives closely enough
+_TIE = 1e-9
+
+
+class Choice(NamedTuple):
+    model: Model
+    degree: int
+    errors: np.ndarray  # weighted mean squares over rows and targets, for degrees 1, 2, ...
+
+
+def choose(terms_of: Callable[[int], Basis], max_degree: int, run: Runner) -> Choice:
+    """`terms_of(degree)` gives plain powers: those of the degree below, and then its own."""
+    summary = solver.survey(terms_of(1).n_features, run)
+    top = _highest_degree(terms_of, max_degree, summary.n_rows)
+    while True:
+        try:
+            model = solver.solve(terms_of(top), 0, run, summary, is_careful=True)
+            break
+        except limits.OutOfReach:
+            if top == 1:
+                raise
+            top = top * 3 // 4
+    # Midway between small and large targets, so that the squares of both are in range.
+    largest = abs(summary.y_range).max()
+    unit = float(np.sqrt(largest) * np.sqrt(min(summary.y_typical.min(), largest))) or 1.0
+    with np.errstate(all="ignore"):
+        errors, rounding = _errors(model, summary, unit, run)
+    is_best = errors <= errors.min(initial=np.inf) * (1 + _TIE) + rounding
+    degree = int(is_best.argmax()) + 1 if len(errors) else 1
+    if degree < top:
+        del model
+        model = solver.solve(terms_of(degree), 0, run, summary)
+    with np.errstate(all="ignore"):
+        return Choice(solver.trimmed(model), degree, errors * unit * unit)
+
+
+def _highest_degree(terms_of: Callable[[int], Basis], max_degree: int, n_rows: int) -> int:
+    """The last that adds terms, and has fewer of them than rows."""
+    count = terms_of(1).n_terms
+    for degree in range(2, min(max_degree, MAX_DEGREE + 1) + 1):
+        lower, count = count, terms_of(degree).n_terms
+        if not lower < count < n_rows:
+            return degree - 1
+    return max_degree
+
+
+class _Fits(NamedTuple):
+    """The fits of degrees 1 to D. Rows are times the roots of their weights, and y over `unit`."""
+
+    highest: Model
+    directions: Directions
+    weight_unit: float
+    unit: float
+    is_close: bool  # the residuals need more digits than float64 has
+    ends: np.ndarray  # (D,): how many directions each has
+    tails: np.ndarray  # (D, k, rank): the components that each lacks
+
+    def roots(self, rows: Rows) -> np.ndarray:
+        """Of the weights: (n,)."""
+        if rows.w is None:
+            return np.ones(len(rows.x))
+        return np.sqrt(rows.w[:, 0]) / np.sqrt(self.weight_unit)
+
+    def values(self, rows: Rows) -> np.ndarray:
+        """Of the directions: (rank, n)."""
+        values = self.directions.values(self.highest.basis, self.highest.x_range, rows.x)
+        if rows.w is not None:
+            values *= self.roots(rows)
+        return values
+
+    def residuals(self, rows: Rows, values: np.ndarray, is_close: bool) -> np.ndarray:
+        """(D, k, n)"""
+        if is_close:
+            last = self.highest.polynomials.residuals(rows.x, rows.y)
+        else:
+            last = rows.y - self.highest.predict(rows.x)
+        n_degrees, k, rank = self.tails.shape
+        residuals = (self.tails.reshape(-1, rank) @ values).reshape(n_degrees, k, len(rows.x))
+        residuals += last.T / self.unit * self.roots(rows)
+        return residuals
+
+    def blocks(self, values: np.ndarray) -> list[np.ndarray]:
+        """The directions that each degree adds."""
+        return np.split(values, self.ends[:-1])
+
+
+class _Misses(NamedTuple):
+    """Sums over the ordinary rows, and the S rows whose leverage nears 1, each on its own."""
+
+    weight: float
+    target_squares: float
+    squares: np.ndarray  # (D,)
+    weights: np.ndarray  # (S,)
+    values: np.ndarray  # (rank, S)
+    residuals: np.ndarray  # (D, k, S)
+    slack: np.ndarray  # (D, S): 1 - h
+
+    def merge(self, other: "_Misses") -> "_Misses":
+        rows = (np.concatenate(both, axis=-1) for both in zip(self[3:], other[3:], strict=True))
+        return _Misses._make([*map(operator.add, self[:3], other[:3]), *rows])
+
+
+def _errors(model: Model, summary: Summary, unit: float, run: Runner) -> tuple[np.ndarray, float]:
+    """The errors, and what rounding the targets can add to them, both over `unit` squared.
+
+    They end with the last degree at which the other rows settle each row.
+    """
+    evidence = model.evidence
+    if evidence is None or evidence.directions is None or not evidence.degrees.any():
+        return np.empty(0), 0
+    fits = _fits(model, evidence, evidence.directions, summary, unit)
+    error = max(evidence.error, _LEAST_ERROR)
+    near = min(_NEAR * error, _FARTHEST)
+    tile_rows = max(passes.rows_in_tile(model.basis.n_terms + fits.tails[..., 0].size), 1024)
+    misses = run(Pass("leave one out", partial(_misses, fits, near), _Misses.merge, tile_rows))
+    residuals, slack = misses.residuals, misses.slack
+    if len(misses.weights):
+        step = Pass("leverages", partial(_over_others, fits, misses.values), np.add, tile_rows)
+        sums, is_near = run(step) / (1 - slack[:, None]), slack < near
+        # A row's own residual errs beside the components that its fit lacks, the sum beside all r.
+        lacking = np.linalg.norm(fits.tails, axis=2)
+        is_better = evidence.error * lacking > _EPSILON * evidence.residual_norm / unit
+        residuals = np.where(is_near[:, None] & is_better[..., None], sums[:, 1:], residuals)
+        slack = np.where(is_near, sums[:, 0], slack)
+    is_settled = slack > (_LOST * error) ** 2
+    # A row that even degree 1 must pass through says nothing about the degree.
+    counts = is_settled[0]
+    if not (weight := (misses.weight + misses.weights[counts].sum()) * len(model.y_range.T)):
+        return np.empty(0), 0
+    last = np.logical_and.accumulate(is_settled[:, counts].all(axis=1)).sum()
+    apart = residuals[:last, :, counts] / slack[:last, None, counts]
+    squares = misses.squares[:last] + (apart**2).sum(axis=(1, 2))
+    return squares / weight, (2 * _EPSILON) ** 2 * misses.target_squares / weight
+
+
+def _fits(
+    model: Model, evidence: Evidence, directions: Directions, summary: Summary, unit: float
+) -> _Fits:
+    degrees = evidence.degrees
+    ends = np.searchsorted(degrees, np.unique(degrees[degrees > 0]), "right")
+    tails = evidence.components / unit * (np.arange(len(degrees)) >= ends[:, None, None])
+    root_weight = np.sqrt(summary.w_range[1] / evidence.weight_unit * summary.n_rows)
+    is_close = evidence.residual_norm / root_weight < _FLOAT_REACH * abs(model.y_range).max(axis=0)
+    return _Fits(model, directions, evidence.weight_unit, unit, is_close.any(), ends, tails)
+
+
+def _misses(fits: _Fits, near: float, rows: Rows) -> _Misses:
+    with np.errstate(all="ignore"):
+        weights, values = fits.roots(rows) ** 2, fits.values(rows)
+        slack = np.empty((len(fits.ends), len(weights)))
+        for at, block in enumerate(fits.blocks(values)):
+            np.subtract(slack[at - 1] if at else 1, _squares(block), out=slack[at])
+        apart = np.flatnonzero(slack[-1] < near)
+        residuals = fits.residuals(rows, values, fits.is_close or len(apart) > 0)
+        kept = [part[..., apart] for part in (weights, values, residuals, slack)]
+        residuals /= slack[:, None]
+        residuals[..., apart] = weights[apart] = 0
+        squares, y = np.einsum("ijk,ijk->i", residuals, residuals), rows.y / fits.unit
+        return _Misses(weights.sum(), np.einsum("i,ij,ij->", weights, y, y), squares, *kept)
+
+
+def _over_others(fits: _Fits, apart: np.ndarray, rows: Rows) -> np.ndarray:
+    """Σ H² and then -Σ H r over these rows, for each degree and each row apart: (D, 1 + k, S)."""
+    with np.errstate(all="ignore"):
+        values = fits.values(rows)
+        is_other = values.T @ apart < _OWN_ENTRY
+        blocks = zip(fits.blocks(values), fits.blocks(apart), strict=True)
+        hats = accumulate(own.T @ theirs * is_other for own, theirs in blocks)
+        both = zip(hats, fits.residuals(rows, values, is_close=True), strict=True)
+        return np.array([[_squares(hat), *-(residuals @ hat)] for hat, residuals in both])
+
+
+def _squares(matrix: np.ndarray) -> np.ndarray:
+    return np.einsum("ij,ij->j", matrix, matrix)

@@ -1,0 +1,159 @@
+"""PolynomialRegressorCV against refits without each row, and against exact rational arithmetic."""
+
+import pickle
+from fractions import Fraction
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from numpy.testing import assert_allclose, assert_array_equal
+
+from polycore.adapters.sklearn import PolynomialRegressor, PolynomialRegressorCV
+from polycore.fitting import limits, solver
+from tests import oracle, rational
+from tests.strategies import sample
+
+pytestmark = pytest.mark.filterwarnings("error")
+
+X, NOISE = sample((40, 3)), sample(40, seed=1)
+
+
+def refitted_error(design, y, w):
+    squares = []
+    for row, others in enumerate(~np.eye(len(y), dtype=bool)):
+        roots = np.sqrt(w[others, None])
+        coef = np.linalg.lstsq(design[others] * roots, y[others] * roots)[0]
+        squares.append(np.mean((y[row] - design[row] @ coef) ** 2))
+    return np.average(squares, weights=w)
+
+
+@given(
+    st.integers(1, 3),
+    st.integers(1, 2),
+    st.booleans(),
+    st.booleans(),
+    st.sampled_from([{}, {"interaction_only": True}, {"max_interaction": 1}]),
+)
+def test_the_errors_are_those_of_refits(d, k, is_weighted, intercept, options):
+    x, w = X[:, :d] + 1, np.arange(40) % 4 * 0.7 if is_weighted else np.ones(40)
+    y = x[:, :1] * x[:, -1:] + sample((40, k), seed=1) / 5
+    model = PolynomialRegressorCV(3, fit_intercept=intercept, **options)
+    model.fit(x, y, w if is_weighted else None)
+    expected = [
+        refitted_error(oracle.expand(x, degree=degree, include_bias=intercept, **options), y, w)
+        for degree in range(1, 1 + (d if "interaction_only" in options else 3))
+    ]
+    assert_allclose(model.loo_errors_, expected, rtol=1e-9)
+    assert model.degree_ == np.argmin(expected) + 1
+    plain = PolynomialRegressor(model.degree_, fit_intercept=intercept, **options).fit(x, y, w)
+    model = pickle.loads(pickle.dumps(model))
+    assert (model.equation(), model.rank_) == (plain.equation(), plain.rank_)
+    assert_allclose(model.predict_interval(X[:, :d]), plain.predict_interval(X[:, :d]))
+
+
+def exact_error(x, y, degree, w):
+    *_, residuals, leverages = rational.inference(x, y, oracle.list_terms(1, degree, True), w)
+    w = np.array([Fraction(each) for each in w])
+    return float(w @ (residuals / (1 - leverages)) ** 2 / w.sum())
+
+
+LINE, ONES = X[:24, :1], np.ones(24)
+HARD = {
+    "high degree": (LINE, NOISE[:24], ONES, 13),
+    "skewed": (np.exp(3 * LINE), NOISE[:24], ONES, 6),
+    "an outlier": (np.vstack([LINE[1:], [[300]]]), NOISE[:24], ONES, 3),
+    "timestamps": (1.7e9 + np.arange(24.0)[:, None], NOISE[:24], ONES, 6),
+    "faint noise": (LINE, 1e9 + LINE[:, 0] ** 2 + 1e-5 * NOISE[:24], ONES, 4),
+    "a heavy row": (LINE, NOISE[:24], np.append(1e12, ONES[1:]), 4),
+    "weights over decades": (LINE, NOISE[:24], np.logspace(0, 14, 24), 4),
+    "tiny scales": (LINE * 1e-100, NOISE[:24] * 1e-140, ONES * 1e-200, 3),
+}
+
+
+@pytest.mark.parametrize("name", HARD)
+def test_leverages_near_one_and_extreme_scales(name):
+    x, y, w, top = HARD[name]
+    errors = PolynomialRegressorCV(top).fit(x, y, w).loo_errors_
+    assert len(errors) == top
+    for degree in (1, 2, top):
+        assert_allclose(errors[degree - 1], exact_error(x, y, degree, w), rtol=1e-6)
+
+
+def test_many_tiles_of_rows():
+    x = np.append(sample(50_000), 40)[:, None]
+    y, expected = x[:, 0] ** 2 + sample(len(x), seed=1), []
+    for degree in (1, 2, 3):
+        design = oracle.expand(x, degree=degree, include_bias=True)
+        q = np.linalg.qr(design)[0]
+        misses = (y - q @ (q.T @ y)) / (1 - (q**2).sum(axis=1))
+        misses[-1] = y[-1] - design[-1] @ np.linalg.lstsq(design[:-1], y[:-1])[0]
+        expected.append(np.mean(misses**2))
+    assert_allclose(PolynomialRegressorCV(3).fit(x, y).loo_errors_, expected, rtol=1e-8)
+
+
+@pytest.mark.parametrize(
+    ("x", "count"),
+    [
+        (X[:6, :1], 4),
+        (X, 4),
+        (np.arange(40)[:, None] % 3, 2),
+        (np.append(np.arange(39) % 3, 5)[:, None], 2),
+        (np.column_stack([X[:, 0], np.arange(40) % 2]), 7),
+        (X[:4], 0),
+        (X[:1], 0),
+        (np.ones((40, 1)), 0),
+    ],
+)
+def test_it_stops_before_degrees_that_the_data_cannot_settle(x, count):
+    model = PolynomialRegressorCV(10**9).fit(x, NOISE[: len(x)])
+    assert len(model.loo_errors_) == count
+    assert np.isfinite(model.loo_errors_).all()
+    assert 1 <= model.degree_ <= max(count, 1)
+
+
+def test_a_row_that_every_degree_passes_through_is_left_out():
+    y = X[:, 0] ** 3 + NOISE / 100
+    model = PolynomialRegressorCV(4).fit(np.column_stack([X[:, 0], np.arange(40) == 0]), y)
+    assert_allclose(model.loo_errors_, PolynomialRegressorCV(4).fit(X[1:, :1], y[1:]).loo_errors_)
+    pinned = PolynomialRegressorCV(4).fit(X[:, :1], y, np.append(1e60, np.ones(39)))
+    assert min(pinned.degree_, model.degree_) >= 3
+
+
+@pytest.mark.parametrize("degree", [1, 2, 3, 5])
+@pytest.mark.parametrize("unit", [1e-250, 1, 1e250])
+def test_exact_data_get_their_own_degree(degree, unit):
+    for x in (X[:, :1], X[:, 1:2], np.arange(30.0)[:, None]):
+        assert PolynomialRegressorCV().fit(x, (0.3 + x[:, 0] ** degree) * unit).degree_ == degree
+    assert PolynomialRegressorCV().fit(x, np.zeros(30)).degree_ == 1
+
+
+def test_it_fits_the_highest_degree_and_the_best_and_no_other(monkeypatch):
+    degrees, solve = [], solver.solve
+
+    def counted(terms, *others, **named):
+        degrees.append(terms.options.highest)
+        return solve(terms, *others, **named)
+
+    monkeypatch.setattr(solver, "solve", counted)
+    PolynomialRegressorCV().fit(X[:, :1], X[:, 0] ** 2)
+    assert degrees == [10, 2]
+
+
+def test_a_degree_out_of_reach_is_not_tried(monkeypatch):
+    monkeypatch.setattr(limits, "MOST_WIDE_PRODUCTS", 0)
+    x = np.column_stack([X[:, 0], X[:, 0] + 1e-10 * X[:, 1]])
+    with pytest.raises(limits.OutOfReach):
+        PolynomialRegressor(4).fit(x, NOISE)
+    errors = PolynomialRegressorCV(4).fit(x, NOISE).loo_errors_
+    assert 1 <= len(errors) < 4
+    assert_allclose(errors[0], PolynomialRegressorCV(1).fit(X[:, :2], NOISE).loo_errors_, 1e-5)
+
+
+def test_bad_arguments_leave_a_fitted_model_alone():
+    model = PolynomialRegressorCV().fit(X, NOISE)
+    before = model.predict(X)
+    for name, value in [("max_degree", 0), ("max_degree", 2.5), ("fit_intercept", "no")]:
+        with pytest.raises(ValueError, match=name):
+            model.set_params(**{"max_degree": 2, name: value}).fit(X[:, :1], NOISE)
+    assert_array_equal(model.predict(X), before)
