@@ -65,8 +65,10 @@ def _by_function(key: str, statistics: Statistics | None, call: Call) -> Tensor:
 
 
 def _by_transformable(key: str, statistics: Statistics | None, call: Call) -> Tensor:
-    held = (None, None) if statistics is None else statistics[:2]
-    return _Transformable.apply(Signature(key, call.by, call.orders), *held, *call.operands)
+    recalled = statistics if statistics and statistics.memo else None
+    held = statistics[:2] if statistics and not recalled else (None, None)
+    signature = Signature(key, call.by, call.orders, recalled)
+    return _Transformable.apply(signature, *held, *call.operands)
 
 
 def is_small(key: str, x: Tensor) -> bool:
@@ -78,7 +80,7 @@ def is_small(key: str, x: Tensor) -> bool:
 
 def _unflatten(signature: Signature, tensors: Tensors) -> tuple[Statistics | None, Call]:
     means, stds, *operands = tensors
-    statistics = None if means is None else Statistics(means, stds)
+    statistics = signature.recalled if means is None else Statistics(means, stds)
     return statistics, Call.of(signature.by, signature.orders, operands)
 
 
@@ -115,9 +117,18 @@ def _cotangents(ctx: Context, upstream: Tensor | None, wanted: Sequence[bool]) -
 
 def _needed_now(ctx: Context, wanted: Sequence[bool]) -> Sequence[bool]:
     """This very pass may not use every gradient: du/dx needs none by the weights."""
-    nodes = (node for node, _ in ctx.next_functions if node is not None)
-    needed = [flag and context.will_execute(next(nodes)) for flag in wanted]
-    return needed if any(needed) else wanted
+    if not context.will_execute(ctx):  # it is running, so torch can no longer tell
+        return wanted
+    positions = [at for at, flag in enumerate(wanted) if flag]
+    nodes = [node for node, _ in ctx.next_functions if node is not None]
+    asked, needed = list(zip(positions, nodes, strict=True)), [False] * len(wanted)
+    # A yes can be slow, and one is certain. So the likeliest comes last: x while a graph is being
+    # built, and otherwise what follows it.
+    *others, (last, node) = reversed(asked) if torch.is_grad_enabled() else asked
+    for at, other in others:
+        needed[at] = context.will_execute(other)
+    needed[last] = not any(needed) or context.will_execute(node)
+    return needed
 
 
 class _Differentiable(torch.autograd.Function):

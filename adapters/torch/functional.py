@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.func import debug_unwrap
 
 from polycore.adapters.torch import autograd, context, spaces
 from polycore.adapters.torch.context import PLAIN_TYPES
@@ -119,18 +120,21 @@ def _compute(key: str, statistics: Statistics | None, call: Call) -> Tensor:
     for each in held:
         is_plain &= type(each) in PLAIN_TYPES and each.is_contiguous() and not each.requires_grad
     if not is_plain or torch.jit.is_tracing():
-        suits_kernels = False
-    elif torch.compiler.is_compiling():
+        return lower(key, statistics, call)
+    if torch.compiler.is_compiling():
         is_lowered = context.is_exporting() or context.is_transforming()
         suits_kernels = not is_lowered and (x.is_cpu or _has_kernels(x.device))
-    elif spaces.space_of(x) is None:
-        suits_kernels = False
-    elif context.is_transforming():
-        suits_kernels = not autograd.is_small(key, x) and all(map(_is_untransformed, held))
+        return (autograd.compute if suits_kernels else lower)(key, statistics, call)
+    is_transforming = context.is_transforming()
+    is_wrapped = is_transforming and any([debug_unwrap(each) is not each for each in held])
+    if is_wrapped:
+        is_constant = all(map(_is_untransformed, held))
     else:
-        suits_kernels = not (context.in_forward_mode() and any(map(context.has_tangent, held)))
-        if suits_kernels and statistics and not context.count_dispatch_modes():
-            statistics = spaces.recall(statistics, sizes_of(key)[1])
+        is_constant = not (context.in_forward_mode() and any(map(context.has_tangent, held)))
+    if statistics and is_constant and not (is_wrapped or context.count_dispatch_modes()):
+        statistics = spaces.recall(statistics, sizes_of(key)[1])
+    is_small = is_transforming and autograd.is_small(key, x)
+    suits_kernels = is_constant and not is_small and spaces.space_of(x) is not None
     return (autograd.compute if suits_kernels else lower)(key, statistics, call)
 
 
@@ -141,7 +145,7 @@ def _has_kernels(device: torch.device) -> bool:
 
 def _is_untransformed(statistic: Tensor) -> bool:
     """`torch.func.grad` wraps all its arguments, even those that it does not differentiate by."""
-    inner = torch.func.debug_unwrap(statistic, recurse=False)
+    inner = debug_unwrap(statistic, recurse=False)
     if inner is statistic:
         return not context.has_tangent(statistic)
     return (

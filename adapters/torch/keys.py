@@ -6,6 +6,7 @@ from functools import cache
 from polycore.adapters.torch.context import constant_to_the_compiler
 from polycore.basis import Basis
 from polycore.derivatives import Operand
+from polycore.kernels.interface import Statistics
 from polycore.terms.plan import Plan
 
 
@@ -16,6 +17,7 @@ class Signature:
     key: str
     by: Operand
     orders: tuple[int, ...]
+    recalled: Statistics | None = None  # these belong to no transform, so need not pass as tensors
 
 
 @constant_to_the_compiler

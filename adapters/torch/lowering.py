@@ -12,7 +12,7 @@ from torch import Tensor
 from polycore import lowered
 from polycore.adapters.torch import context
 from polycore.adapters.torch.keys import plan_of
-from polycore.adapters.torch.spaces import CPU, as_array
+from polycore.adapters.torch.spaces import CPU, as_array, lasting_tensor
 from polycore.arrays.checks import check_shape
 from polycore.derivatives import Call, Operand
 from polycore.kernels.interface import Statistics
@@ -25,17 +25,15 @@ _FEW_VALUES = 2**13  # up to which `index_select` wins, as one operation; `gathe
 
 @dataclass(kw_only=True)
 class _Primitives(lowered.Primitives):
-    plan: Plan
     device: torch.device
+    # The plan's tables, since copying one to a GPU would wait for it. A trace must make its own.
+    kept: dict[int, Tensor] | None
 
     def constant(self, table: np.ndarray) -> Tensor:
-        if context.count_dispatch_modes() or torch.jit.is_tracing():
+        if (kept := self.kept) is None:
             return torch.from_numpy(table).to(self.device)
-        # Copying to a GPU on every call would wait for it. What is kept must outlive this context.
-        kept = self.plan.derived(_tables_on, self.device)
         if id(table) not in kept:
-            with torch.inference_mode(False):
-                kept[id(table)] = torch.func.debug_unwrap(torch.from_numpy(table).to(self.device))
+            kept[id(table)] = lasting_tensor(table, self.device)
         return kept[id(table)]
 
     def take(self, values: Tensor, index: np.ndarray) -> Tensor:
@@ -73,30 +71,37 @@ def is_autocast(x: Tensor) -> bool:
 
 def lower(key: str, statistics: Statistics | None, call: Call) -> Tensor:
     means, stds = (None, None) if statistics is None else statistics[:2]
-    arithmetic = _UNCHANGED if statistics is None else _arithmetic(means, stds, call.x)
+    arithmetic = _UNCHANGED if statistics is None else _arithmetic(statistics, call.x)
     if torch.compiler.is_compiling():
         _allow_in_graph()
     return _lower(key, int(call.by), call.orders, arithmetic, means, stds, *call.operands)
 
 
-def _arithmetic(means: Tensor, stds: Tensor, x: Tensor) -> int:
+def _arithmetic(statistics: Statistics, x: Tensor) -> int:
     """Float64 wherever the values can change unseen, or reading them would wait for a GPU."""
+    (means, stds, memo), has_float64 = statistics, not x.is_mps
     is_compiling, is_tracing = torch.compiler.is_compiling(), torch.jit.is_tracing()
     if is_compiling and context.is_exporting():
         return _GUARDED_FLOAT32 if _suits_an_export(means, stds) else _FLOAT64
     if is_tracing and torch.onnx.is_in_onnx_export():
         return _FLOAT32 if _suits_an_export(means, stds) else _FLOAT64
-    has_float64 = x.device.type != "mps"
-    is_recorded = is_compiling or is_tracing or context.count_dispatch_modes()
-    if is_recorded or not (_is_constant_on_host(means) and _is_constant_on_host(stds)):
-        return _FLOAT64 if has_float64 else _GUARDED_FLOAT32
-    offsets, scales = as_array(CPU, means), as_array(CPU, stds)
-    if not offsets.any() and (scales == 1).all():
+    if not (is_compiling or is_tracing or context.count_dispatch_modes()):
+        if memo is not None and CPU in memo:  # a snapshot
+            if (key := (_by_value, has_float64)) not in memo:
+                memo[key] = _by_value(*memo[CPU][:2], has_float64)
+            return memo[key]
+        if _is_constant_on_host(means) and _is_constant_on_host(stds):
+            return _by_value(as_array(CPU, means), as_array(CPU, stds), has_float64)
+    return _FLOAT64 if has_float64 else _GUARDED_FLOAT32
+
+
+def _by_value(means: np.ndarray, stds: np.ndarray, has_float64: bool) -> int:
+    if not means.any() and (stds == 1).all():
         return _UNCHANGED  # under a transform each operation is dear
-    if not exceeds_float32(offsets, scales, USUAL_LOSS if has_float64 else MOST_LOSS).any():
+    if not exceeds_float32(means, stds, USUAL_LOSS if has_float64 else MOST_LOSS).any():
         return _FLOAT32
     if not has_float64:
-        raise ValueError(f"these statistics need float64, which {x.device} lacks; give a domain")
+        raise ValueError("these statistics need float64, which Apple's GPUs lack; give a domain")
     return _FLOAT64
 
 
@@ -133,24 +138,26 @@ def _lower(
 ) -> Tensor:
     plan, is_double = plan_of(key), arithmetic == _FLOAT64 or x.dtype == torch.float64
     dtype, statistics = torch.float64 if is_double else torch.float32, None
-    if means is not None and not torch.jit.is_tracing():
+    is_tracing, device = torch.jit.is_tracing(), x.device
+    if means is not None and not is_tracing:
         check_shape("means", means.shape, (plan.n_terms,))
         check_shape("stds", stds.shape, (plan.n_terms,))
-    if others[0] is not None and not torch.jit.is_tracing():
+    if others[0] is not None and not is_tracing:
         check_shape("weight", others[0].shape, (others[0].shape[0], plan.n_terms))
     if arithmetic != _UNCHANGED:
-        statistics = means.to(x.device, dtype), stds.to(x.device, dtype)
+        statistics = means.to(device, dtype), stds.to(device, dtype)
         if arithmetic == _GUARDED_FLOAT32 and not is_double:
-            lost_bits = MOST_LOSS if x.device.type == "mps" else EXPORTED_LOSS + 1
+            lost_bits = MOST_LOSS if x.is_mps else EXPORTED_LOSS + 1
             is_served = ~exceeds_float32(*statistics, lost_bits).any()
             context.assert_in_graph(is_served, "the statistics now need float64; export again")
     rows = math.prod(x.shape[:-1])  # symbolic in some graphs, and a tensor in a trace
+    is_exporting, is_recorded = torch.compiler.is_exporting(), context.count_dispatch_modes()
     primitives = _Primitives(
         "float64" if is_double else "float32",
-        rows if type(rows) is int and not torch.compiler.is_exporting() else None,
-        torch.compiler.is_compiling() and not torch.compiler.is_exporting(),
-        plan=plan,
-        device=x.device,
+        rows if type(rows) is int and not is_exporting else None,
+        torch.compiler.is_compiling() and not is_exporting,
+        device=device,
+        kept=None if is_recorded or is_tracing else plan.derived(_tables_on, device),
     )
     operands = [each if each is None else _cast(each, dtype) for each in (x, *others)]
     call = Call.of(Operand(by), orders, operands)

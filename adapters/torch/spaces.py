@@ -105,9 +105,14 @@ def _snapshot_of(means: bytes, stds: bytes) -> Statistics | None:
     arrays = Statistics(np.frombuffer(means), np.frombuffer(stds), {})
     if not arrays.means.any() and (arrays.stds == 1).all():
         return None
+    first, second = (lasting_tensor(each.copy()) for each in arrays[:2])
+    return Statistics(first, second, {CPU: arrays})
+
+
+def lasting_tensor(array: np.ndarray, device: torch.device | str = "cpu") -> Tensor:
+    """A constant that can outlive the mode or the transform that it was made in."""
     with torch.inference_mode(False):
-        tensors = (torch.from_numpy(each.copy()) for each in arrays[:2])
-        return Statistics(next(tensors), next(tensors), {CPU: arrays})
+        return torch.func.debug_unwrap(torch.from_numpy(array).to(device))
 
 
 def run(plan: Plan, statistics: Statistics | None, call: Call, with_weights: bool = False) -> Any:
