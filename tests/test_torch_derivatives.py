@@ -260,11 +260,11 @@ OPERATIONS = [
 @pytest.mark.parametrize("outputs", [0, 2, 20])
 @pytest.mark.parametrize("seed", range(3))
 def test_random_programs_equal_those_on_a_plain_layer(seed, outputs, monkeypatch):
-    layer, x = make_layer(outputs), points(3) + 0.01
+    layer, x = make_layer(outputs), (points(3) + 0.01).requires_grad_()
     draws = random.Random(seed)
     for _ in range(40):
         before, after = (draws.choices(OPERATIONS, k=draws.randint(0, 2)) for _ in "ab")
-        depth, smallest = draws.randint(1, 3), draws.choice([0, 0, 10**9])
+        depth, smallest = draws.randint(0, 3), draws.choice([0, 0, 10**9])
         modes = [TRANSFORMS[name] for name in draws.choices(["grad", "jvp", "jacfwd"], k=depth)]
         split = draws.randint(0, depth)
         modes[split:] = [backward] * (depth - split)
@@ -278,10 +278,11 @@ def test_random_programs_equal_those_on_a_plain_layer(seed, outputs, monkeypatch
 
             for mode in modes:
                 program = mode(program)
-            out, parameters = program(x), list(model.parameters())
-            if not (parameters and out.requires_grad):
-                return out, *map(torch.zeros_like, parameters)
-            return out, *grad(out.abs().sum(), parameters, materialize_grads=True)
+            # An ordinary backward pass comes last, as in training.
+            out, leaves = program(x), [x, *model.parameters()]
+            if not out.requires_grad:
+                return out, *map(torch.zeros_like, leaves)
+            return out, *grad(out.abs().sum(), leaves, materialize_grads=True)
 
         assert_close(run(layer), run(Plain(layer)), rtol=1e-7, atol=1e-7)
 
