@@ -13,7 +13,7 @@ from polycore.arrays import memory
 Call = Callable[[], Any]
 CHECKED_ROWS = 3
 AFTER_BLAS = 0.13  # OpenBLAS spins for this long
-_ROUNDS, _SHORTEST_TURN, _SLOW = 5, 6e-3, 0.15  # times are in seconds
+_ROUNDS, _SHORTEST_TURN, _SLOW = 5, 0.025, 0.15  # times are in seconds
 
 
 def wall_clock(call: Call, repeats: int) -> float:

@@ -129,8 +129,11 @@ def network_step(case: Case, loss: Any = gradient_loss) -> Contest:
     )
 
 
-def stack_step(case: Case, loss: Any) -> Contest:
-    """Two inputs, and two hidden layers of Chebyshev polynomials in each unit."""
+def stack_step(case: Case, loss: Any, is_fused: bool = False) -> Contest:
+    """Two inputs, and two hidden layers of Chebyshev polynomials in each unit.
+
+    The wide step is the layer and `nn.Linear`, or if fused a `PolynomialLinear`.
+    """
     import torch
 
     layer, plain = _linear(case, case.inputs)
@@ -144,7 +147,13 @@ def stack_step(case: Case, loss: Any) -> Contest:
 
         return _step(case._replace(inputs=2), loss, model, parameters)
 
-    return _contest(step(layer, last), {n: step(plain[n], plain_last[n]) for n in plain})
+    terms = torch_layer(case)
+
+    def apart(x: Any) -> Any:
+        return torch.nn.functional.linear(terms(x), layer.weight, layer.bias)
+
+    ours = step(layer if is_fused else apart, last)
+    return _contest(ours, {name: step(plain[name], plain_last[name]) for name in plain})
 
 
 def peak_megabytes(call: Call) -> float:
@@ -186,7 +195,7 @@ def _stack(rows: int, width: int) -> Case:
 
 LARGE = [Case(20_000, 3, 8), Case(20_000, 10, 3), Case(20_000, 1, 12), Case(20_000, 16, 2)]
 FEW, TINY = [Case(300, 3, 5), Case(300, 8, 3)], [Case(16, 4, 3)]
-STACKS = [_stack(20_000, 32), _stack(2000, 256)]
+STACKS = [_stack(20_000, 32), _stack(20_000, 256)]
 _with_gradient = partial(linear_step, loss=gradient_loss)
 _with_laplacian = partial(linear_step, loss=laplacian_loss)
 
@@ -213,6 +222,12 @@ TABLES = [
     Race(
         "Chebyshev stack, gradient in the loss",
         partial(stack_step, loss=gradient_loss),
+        [*STACKS, _stack(2000, 256)],
+        1.5,
+    ),
+    Race(
+        "The same, of `PolynomialLinear`",
+        partial(stack_step, loss=gradient_loss, is_fused=True),
         STACKS,
         1.5,
     ),
