@@ -15,12 +15,13 @@ READY = $(if $(filter .venv/bin,$(BIN)),.venv/ready)
 	touch $@
 
 demo: $(READY)
-	$(BIN)/python docs/examples/diabetes.py
+	$(BIN)/python docs/examples/emulator.py
 
 lint: $(READY)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy polycore
+	$(BIN)/lint-imports
 
 # The simulator and Keras's backend are chosen at import, so each needs a run of its own.
 test: lint

@@ -1,1 +1,1 @@
-"""Adapters for PyTorch, Keras, TensorFlow, scikit-learn and Dask. Each imports only its own."""
+"""Adapters for PyTorch, Keras, TensorFlow, JAX, scikit-learn and Dask. Each imports only its own."""
