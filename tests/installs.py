@@ -21,8 +21,8 @@ ptx = toolkit.compile_ptx(scaling.tabulate, (0, arguments.BUFFER_TYPES), (9, 0))
 assert toolkit.assemble(ptx, (9, 0))
 """
 USES = {
-    "torch": README[1],
-    "keras": README[2],
+    "torch": README[0],
+    "keras": README[1],
     "jax": blocks(ROOT / "docs" / "jax.md")[0],
     "sklearn": README[3],
     "dask": blocks(ROOT / "docs" / "dask.md")[0] + "main()",

@@ -11,7 +11,7 @@ from tests.test_manual import blocks
 def test_the_core_alone(source, tmp_path):
     requirement = build_wheel(tmp_path) if source == "wheel" else f"git+{ROOT.as_uri()}"
     python = new_environment(tmp_path / "environment", requirement)
-    run_python(blocks(ROOT / "README.md")[0], python=python, cwd=tmp_path, PYTHONPATH="")
+    run_python(blocks(ROOT / "README.md")[2], python=python, cwd=tmp_path, PYTHONPATH="")
     printed = run_python(
         """
         import importlib, pathlib, polycore
