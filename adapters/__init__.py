@@ -1,1 +1,1 @@
-"""Adapters for PyTorch, Keras, TensorFlow, JAX, scikit-learn and Dask. Each imports only its own."""
+"""An adapter for each framework. None is imported until you ask for it."""
