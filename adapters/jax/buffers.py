@@ -42,8 +42,8 @@ def suits_kernels(job: Job, arrays: Sequence[jax.Array]) -> bool:
 def _on_buffers(job: Job, _: ExecutionContext, out: Buffer, *buffers: Buffer) -> None:
     call, means_and_stds = job.unpack([np.asarray(buffer) for buffer in buffers])
     vectors = [np.asarray(each, np.float64) for each in means_and_stds]
-    statistics, target = Statistics(*vectors) if vectors else None, np.asarray(out)
-    prefer_huge_pages(target)
+    statistics = Statistics(vectors[0], vectors[1]) if vectors else None
+    prefer_huge_pages(target := np.asarray(out))
     if call.by == Operand.COTANGENT and call.weights is None:
         operations.expand(HOST, Terms(job.plan, call.x, statistics, call.directions), target)
     else:

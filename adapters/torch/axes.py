@@ -1,5 +1,7 @@
 """Partial derivatives of a call on weighted terms, as calls along the axes of the inputs."""
 
+from collections.abc import Iterable
+
 import torch
 from torch import Tensor
 
@@ -10,7 +12,7 @@ from polycore.partials import parse_by
 
 
 @context.constant_to_the_compiler
-def orders_of(by: tuple[int, ...], n_features: int) -> tuple[tuple[int, int], ...]:
+def orders_of(by: Iterable[int], n_features: int) -> tuple[tuple[int, int], ...]:
     """(column, order) pairs."""
     return tuple(parse_by(by, n_features).items())
 

@@ -75,7 +75,7 @@ def cuda_space(x: Tensor) -> Space | None:
     """The space of x's device and its current stream, or None if the kernels cannot run there."""
     device = x.device
     gpu = _working_gpu(device.index)
-    return gpu and _space(device, gpu, _current_stream(device.index))
+    return None if gpu is None else _space(device, gpu, _current_stream(device.index))
 
 
 @cache

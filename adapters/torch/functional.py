@@ -50,7 +50,10 @@ def expand(
     """
     if not isinstance(basis, Basis):
         raise TypeError(f"basis is a {type(basis).__name__}, expected a polycore.Basis")
-    held = statistics and Statistics(*(t if t.is_mps else t.double() for t in statistics))
+    held = None
+    if statistics is not None:
+        means, stds = (each if each.is_mps else each.double() for each in statistics)
+        held = Statistics(means, stds)
     return apply(Job(key_of(basis), held, dtype or torch.get_default_dtype()), x)
 
 

@@ -15,7 +15,7 @@ from polycore.adapters.torch.keys import plan_of
 from polycore.adapters.torch.spaces import CPU, as_array, lasting_tensor
 from polycore.arrays.checks import check_shape
 from polycore.derivatives import Call, Operand
-from polycore.kernels.interface import Statistics
+from polycore.kernels.interface import Array, Statistics
 from polycore.statistics.precision import EXPORTED_LOSS, MOST_LOSS, USUAL_LOSS, exceeds_float32
 from polycore.terms.plan import Plan
 
@@ -70,11 +70,11 @@ def is_autocast(x: Tensor) -> bool:
 
 
 def lower(key: str, statistics: Statistics | None, call: Call) -> Tensor:
-    means, stds = (None, None) if statistics is None else statistics[:2]
+    held = (None, None) if statistics is None else statistics[:2]
     arithmetic = _UNCHANGED if statistics is None else _arithmetic(statistics, call.x)
     if torch.compiler.is_compiling():
         _allow_in_graph()
-    return _lower(key, int(call.by), call.orders, arithmetic, means, stds, *call.operands)
+    return _lower(key, int(call.by), call.orders, arithmetic, *held, *call.operands)
 
 
 def _arithmetic(statistics: Statistics, x: Tensor) -> int:
@@ -88,7 +88,7 @@ def _arithmetic(statistics: Statistics, x: Tensor) -> int:
     if not (is_compiling or is_tracing or context.count_dispatch_modes()):
         if memo is not None and CPU in memo:  # a snapshot
             if (key := (_by_value, has_float64)) not in memo:
-                memo[key] = _by_value(*memo[CPU][:2], has_float64)
+                memo[key] = _by_value(memo[CPU].means, memo[CPU].stds, has_float64)
             return memo[key]
         if _is_constant_on_host(means) and _is_constant_on_host(stds):
             return _by_value(as_array(CPU, means), as_array(CPU, stds), has_float64)
@@ -121,21 +121,13 @@ def _suits_an_export(means: Tensor, stds: Tensor) -> bool:
         offsets, scales = context.real_tensor(means), context.real_tensor(stds)
         if offsets is None or scales is None or offsets.is_meta:
             return False
-        return not exceeds_float32(
-            *(as_array(CPU, t.cpu()) for t in (offsets, scales)), EXPORTED_LOSS
-        ).any()
+        first, second = as_array(CPU, offsets.cpu()), as_array(CPU, scales.cpu())
+        return not exceeds_float32(first, second, EXPORTED_LOSS).any()
 
 
-def _lower(
-    key: str,
-    by: int,
-    orders: tuple[int, ...],
-    arithmetic: int,
-    means: Tensor,
-    stds: Tensor,
-    x: Tensor,
-    *others: Tensor | None,
-) -> Tensor:
+def _lower(key: str, by: int, orders: tuple[int, ...], arithmetic: int, *tensors: Array) -> Tensor:
+    """Flat, for the compiler: the means, the deviations, and then `Call.operands`."""
+    means, stds, x, *others = tensors
     plan, is_double = plan_of(key), arithmetic == _FLOAT64 or x.dtype == torch.float64
     dtype, statistics = torch.float64 if is_double else torch.float32, None
     is_tracing, device = torch.jit.is_tracing(), x.device

@@ -3,7 +3,6 @@
 Every matrix is 2-D with at least one row, in any layout, and has x's dtype and device.
 """
 
-from collections.abc import Hashable
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
@@ -27,7 +26,7 @@ class Statistics(NamedTuple):
     stds: Array
     # Given only with NumPy vectors that never change, whatever x's device. A back end may keep its
     # own form of them here.
-    memo: dict[Hashable, Any] | None = None
+    memo: dict[object, Any] | None = None
 
 
 class Direction(NamedTuple):

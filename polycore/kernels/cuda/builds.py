@@ -81,7 +81,7 @@ def _given_sizes(given: Sizes, is_whole: int) -> Sizes:
 def _sizes_reader(constants: Sizes | None) -> Callable[[Sizes, int], Sizes]:
     if constants is None:
         return _given_sizes
-    others = (*map(int, constants[2:-1]), constants.orders)
+    others: tuple = (*map(int, constants[2:-1]), constants.orders)
 
     @device_function
     def constant_sizes(given: Sizes, is_whole: int) -> Sizes:

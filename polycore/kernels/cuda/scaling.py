@@ -84,7 +84,7 @@ def needs_float64(buffers: Buffers, sizes: Sizes) -> bool:
 
 @device_function
 def single_scaling(buffers: Buffers, sizes: Sizes) -> Scaling:
-    return Scaling(buffers.means, buffers.stds, buffers.single_table, f32(1))
+    return Scaling(buffers.means, buffers.stds, buffers.single_table, f32(1))  # type: ignore[arg-type]
 
 
 @device_function

@@ -154,7 +154,7 @@ class Tiling(NamedTuple):
             pitch=pitch,
             plane=plan.n_slots,
             outputs=self.outputs,
-        )._replace(**own)
+        )._replace(**own)  # type: ignore[arg-type]
         tile_bytes = 4 * groups * pitch * self.itemsize
         bands, rest = divmod(self.rows, 4 * sizes.stride)
         blocks = bands * sizes.stride // groups + _ceil(min(rest, sizes.stride), groups)
