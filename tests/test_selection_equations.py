@@ -92,6 +92,17 @@ def test_enough_rows_find_a_term_far_below_the_noise():
     assert find(x, y, 3).terms_ == [(0,), (0, 0, 0)]
 
 
+@pytest.mark.parametrize("share", [0, 1e-7, 1e-3, 0.1])
+@pytest.mark.parametrize("weight", [1e-300, 1, 1e307])
+def test_many_rows_give_the_least_squares_coefficients_at_any_noise(share, weight):
+    x = np.random.default_rng(0).uniform(-1, 3, (6000, 3))
+    values = oracle.expand(x, terms=[(1,), (0, 2)])
+    y = noisy(values @ [2, -1], share)
+    model = find(x, y, 2, sample_weight=weight)
+    assert chosen_terms(model) == [{(1,), (0, 2)}]
+    assert_allclose(model.coef_, np.linalg.lstsq(values, y)[0], rtol=1e-12)
+
+
 def test_inputs_far_from_zero_or_over_many_decades():
     years = np.arange(2000.0, 2030)[:, None]
     assert find(years, (years[:, 0] - 2010) ** 2).equation() == "y = 4040100 - 4020 x0 + x0^2"

@@ -143,7 +143,7 @@ def parse(
 
 def whole_number(name: str, value: object, least: int) -> int:
     """The argument `name` as an int, which must be `least` or more."""
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+    if isinstance(value, bool) or not isinstance(value, (int, numbers.Integral)):
         raise TypeError(f"{name} must be an integer, got {value!r}")
     if int(value) < least:
         raise ValueError(f"{name} must be at least {least}, got {value}")

@@ -15,6 +15,7 @@ from polycore.fitting.passes import Pass, Rows, Runner
 from polycore.fitting.selection import precision
 from polycore.fitting.selection.factors import as_tuples, terms_of
 from polycore.fitting.selection.input_noise import InputNoise
+from polycore.fitting.selection.reduction import triangle
 from polycore.fitting.selection.result import Polynomial, Selection, unite
 from polycore.fitting.selection.sample import draw
 from polycore.fitting.selection.subsets import Fit, Subsets, independent
@@ -73,7 +74,7 @@ def fit(basis: Basis, run: Runner) -> Selection:
         run, copies = (lambda step: step.run(sample.rows)), 1
 
     units = _Units(*(np.frexp(abs(r).max(axis=0))[1] for r in (summary.x_range, summary.y_range)))
-    factor = run(passes.triangle(partial(_design, basis, units), count + k))
+    factor = triangle(partial(_design, basis, units), count + k, sample, summary.n_rows, run)
     weight_unit = abs(factor[:, 0]).max()
     lengths = np.linalg.norm(factor / weight_unit, axis=0) * weight_unit
     lengths[lengths == 0] = 1

@@ -74,7 +74,7 @@ def find_path(
     constant = factors.columns(pool.terms[:1])
     fit.append(constant, np.empty((1, 0)), 1 / np.linalg.norm(constant[:, :n], axis=1)[None])
     chosen, floor = np.zeros(1, np.int64), rounding * n
-    best_size, best_total, scanned_at = 1, np.inf, np.inf
+    best_size, best_total, scanned_at, hazards = 1, np.inf, np.inf, np.empty(0)
     while fit.size < min(fit.room, best_size * 4 // 3 + 24) and fit.total > floor:
         variance = fit.total / (n - fit.size)
         gains = _gains(factors, pool, fit.residuals) / variance
@@ -83,7 +83,8 @@ def find_path(
             pool.add(scan.best_products(factors, fit.residuals))
             gains, scanned_at = _gains(factors, pool, fit.residuals) / variance, fit.total
         penalties = pool.penalties(chosen, fit.coef**2 * (n / variance))
-        hazards = factors.hazards_of(pool.terms)
+        if len(hazards) < len(pool.terms):
+            hazards = factors.hazards_of(pool.terms)
         worths = (1 + hazards / (1 + hazards[chosen].sum())) ** -_CAUTION
         scores = gains * worths * (n / (n - fit.size)) - penalties
         scores[chosen] = -np.inf

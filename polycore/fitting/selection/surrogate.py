@@ -1,17 +1,19 @@
 """A sparse surrogate: for each target, the orthogonal terms that predict best."""
 
+from collections.abc import Callable
 from functools import partial
 
 import numpy as np
 
 from polycore.basis import Basis
 from polycore.fitting import passes
-from polycore.fitting.passes import Rows, Runner, Summary
+from polycore.fitting.passes import Design, Rows, Runner, Summary
 from polycore.fitting.rounding import is_constant
 from polycore.fitting.selection import extrapolation, shrinkage
 from polycore.fitting.selection.candidates import Candidates, candidates_within
 from polycore.fitting.selection.factors import Factors, as_tuples, norms, tabulate
 from polycore.fitting.selection.path import find_path
+from polycore.fitting.selection.reduction import triangle
 from polycore.fitting.selection.result import Polynomial, Selection, unite
 from polycore.fitting.selection.sample import draw
 from polycore.fitting.selection.validation import Track, cross_validate
@@ -61,7 +63,8 @@ def fit(bounds: Basis, is_asked_for: bool, run: Runner, track: Track = iter) -> 
         polynomial = Polynomial(as_tuples(terms, d), coef / sizes[terms // d].prod(axis=1), error)
         polynomials.append(polynomial)
     if not is_whole:
-        refit = partial(_refit_on_all_rows, d, options.family, domain, run)
+        factor_of = partial(triangle, sample=sample, n_rows=summary.n_rows, run=run)
+        refit = partial(_refit_on_all_rows, d, options.family, domain, factor_of)
         polynomials = [refit(target, each) for target, each in enumerate(polynomials)]
     return unite(polynomials, options.family, domain, sample, summary)
 
@@ -113,10 +116,15 @@ def _negligible(parts: np.ndarray, allowance: float) -> np.ndarray:
 
 
 def _refit_on_all_rows(
-    d: int, family: str, domain: domains.Domain, run: Runner, target: int, chosen: Polynomial
+    d: int,
+    family: str,
+    domain: domains.Domain,
+    factor_of: Callable[[Design, int], np.ndarray],
+    target: int,
+    chosen: Polynomial,
 ) -> Polynomial:
     basis, count = Basis(d, terms=chosen.terms, family=family, domain=domain), len(chosen.terms)
-    factor = run(passes.triangle(partial(_design, basis, target), count + 1))
+    factor = factor_of(partial(_design, basis, target), count + 1)
     return chosen._replace(coef=np.linalg.solve(factor[:count, :count], factor[:count, count]))
 
 
