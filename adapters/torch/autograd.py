@@ -21,7 +21,7 @@ from polycore.derivatives import Call, Operand
 from polycore.kernels.interface import MOST_DIRECTIONS, Statistics
 
 # Under a transform, a Function costs as much as the lowered form does for this many terms.
-SMALLEST_TRANSFORMED_JOB = 2**15
+SMALLEST_TRANSFORMED_JOB = 2**16
 _RULED_TRANSFORMS = {"Vmap", "Grad", "Jvp"}
 
 Context = Any  # autograd's, to which each function adds its own attributes
