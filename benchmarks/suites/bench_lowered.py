@@ -3,11 +3,13 @@
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
+from unittest import mock
 
 from benchmarks import rivals
 from benchmarks.cases import Case
 from benchmarks.contests import basis_of
 from benchmarks.suites import bench_derivatives, bench_jax
+from benchmarks.suites.bench_torch import torch_layer
 from benchmarks.tables import Figures, Race
 from benchmarks.timing import CHECKED_ROWS, Call, Contest
 
@@ -64,6 +66,26 @@ def in_torch(case: Case, mode: Mode) -> Contest:
     return Contest(ours, calls, next(iter(calls.values()))()[:CHECKED_ROWS].numpy())
 
 
+def with_unseen_statistics(case: Case, is_compiled: bool) -> Contest:
+    """A standardizing layer in a graph, beside its own lowered form in float32."""
+    import torch
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    from polycore.adapters.torch import lowering
+
+    layer, x = torch_layer(case), torch.from_numpy(case.points()).requires_grad_()
+    g = torch.from_numpy(case.random(len(case.terms), 1))
+    layer.update_standardization(x)
+
+    def recorded() -> Call:
+        graph = make_fx(torch.vmap(layer))(x.detach())
+        return step(torch.compile(graph, dynamic=False) if is_compiled else graph, x, g)
+
+    with mock.patch.object(lowering, "_arithmetic", return_value=lowering._FLOAT32):
+        single = recorded()
+    return Contest(recorded(), {"itself in float32": single}, single()[:CHECKED_ROWS].numpy())
+
+
 def memory_rows() -> Iterator[tuple[str, float, float]]:
     for case in LARGE:
         contest = in_torch(case, step)
@@ -100,6 +122,16 @@ TABLES = [
         1,
         note="For plain powers of many rows the lowered form is the levels form, and compiles to "
         "the same program; the ratios there show how much timings vary.",
+    ),
+    Race(
+        "A torch trace, in float64", partial(with_unseen_statistics, is_compiled=False), LARGE[:2]
+    ),
+    Race(
+        "The same, compiled",
+        partial(with_unseen_statistics, is_compiled=True),
+        LARGE[1:2],
+        note="A torch graph cannot know its later statistics, so it computes in float64. The last "
+        "two rows show what that costs a forward and backward pass.",
     ),
     Figures(
         "Peak memory of the lowered form in eager torch, forward and backward, in MB",
