@@ -75,7 +75,7 @@ def correlate(operands: Arrays, worker: int, workers: int) -> None:
 
 
 @register_jitable
-def _bucket_of(key: np.uint64, keys: np.ndarray, buckets: np.ndarray) -> int:
+def _bucket_of(key: np.uint64, keys: np.ndarray, buckets: np.ndarray) -> np.int64:
     """The bucket that holds this key's term, or else the empty one (-1) where it belongs."""
     mask = len(buckets) - 1
     bucket = np.int64(key) & mask

@@ -87,8 +87,8 @@ class Pool:
             terms[chosen].ravel(), belief.repeat(terms.shape[1]), len(self._codes)
         ).reshape(-1, d)
         uses[0] = belief.sum() - uses[1:].sum(axis=0)
-        uses += self._prior_uses
+        shares = uses + self._prior_uses
         support, cost = np.empty((2, len(terms)))
-        tables = self._keys, self._buckets, self._codes, strengths, np.log(uses[0] / uses)
+        tables = self._keys, self._buckets, self._codes, strengths, np.log(shares[0] / shares)
         loops.run(loops.weigh_neighbours, terms, *tables, support, cost)
         return _FACTORS_WORTH * cost - _PARENTS_WORTH * support

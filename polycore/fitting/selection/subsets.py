@@ -177,5 +177,5 @@ class Subsets:
 
 def independent(columns: np.ndarray) -> np.ndarray:
     """Of the first unit or zero columns, the places of those that earlier ones do not span."""
-    distances = np.linalg.qr(columns[:, :_MOST_ELIMINATED], mode="r").diagonal()
+    distances = np.diag(np.linalg.qr(columns[:, :_MOST_ELIMINATED], mode="r"))
     return np.flatnonzero(abs(distances) > _INDEPENDENT)
