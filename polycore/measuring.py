@@ -12,7 +12,7 @@ from polycore.terms.plan import Plan
 # Terms whose binary exponent passes this have squares outside float64's range.
 _LARGEST_SAFE_EXPONENT = 400
 _BLOCKS_IN_A_PART = 2**8  # a tenth of a second, after which Python can see an interrupt
-_FEWEST_ROWS_IN_A_PART = 2**10
+_FEWEST_ROWS_IN_A_PART = 2**7  # merging a part costs about as much as so many rows
 
 
 def measure(space: Space, plan: Plan, x: Array) -> Moments:
@@ -21,7 +21,8 @@ def measure(space: Space, plan: Plan, x: Array) -> Moments:
     x, total = operations.rows(x), Moments.empty(plan.n_terms)
     if plan.n_terms == 0:
         return total._replace(n_rows=len(x))
-    step = max(_BLOCKS_IN_A_PART * space.kernels.block_size // plan.n_terms, _FEWEST_ROWS_IN_A_PART)
+    row_work = max(plan.n_terms + plan.n_slots, plan.n_features)
+    step = max(_BLOCKS_IN_A_PART * space.kernels.block_size // row_work, _FEWEST_ROWS_IN_A_PART)
     for start in range(0, len(x), step):
         total = merge(total, _measure_part(space, plan, x[start : start + step]))
     return total

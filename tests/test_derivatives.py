@@ -184,9 +184,9 @@ def test_a_damaged_pickle_is_refused(change, message, monkeypatch):
 
 
 def test_a_large_batch_is_measured_in_parts_between_which_it_can_be_interrupted(monkeypatch):
-    sizes, moments, x = [], HOST.kernels.moments, sample((3000, 2))
+    sizes, moments, x = [], HOST.kernels.moments, sample((300, 2))
     monkeypatch.setattr(measuring, "_BLOCKS_IN_A_PART", 0)
     monkeypatch.setattr(HOST.kernels, "moments", lambda t: (sizes.append(len(t.x)), moments(t))[1])
     standardizer = Standardizer(Basis(2, 2)).update(x)
-    assert sizes == [1024, 1024, 952]
+    assert sizes == [128, 128, 44]
     assert_close([standardizer.means, standardizer.stds], oracle.statistics(x, degree=2))

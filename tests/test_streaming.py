@@ -8,17 +8,16 @@ from polycore.arrays import memory
 from polycore.kernels.cpu.simd.streaming import STREAMED_BYTES
 from tests import oracle
 
+SHORT_ROWS = [("f4", 3, 3, False), ("f4", 7, 3, False), ("f8", 7, 2, False), ("f2", 7, 3, False)]
+# With a last panel that is the longest, that is short, and that ends on a line.
+LONG_ROWS = [("f4", 15, 2, False), ("f4", 7, 4, False), ("f4", 32, 2, False)]
+LONG_ROWS += [("f8", 10, 3, False), ("f2", 15, 2, False), ("f4", 8, 3, True)]
 
-@pytest.mark.parametrize("order", "CF")
+
 @pytest.mark.parametrize(
-    ("dtype", "inputs", "degree", "is_standardized"),
-    [
-        ("f4", 3, 3, False),
-        ("f4", 7, 3, False),
-        ("f8", 7, 2, False),
-        ("f2", 7, 3, False),
-        ("f4", 4, 3, True),
-    ],
+    ("dtype", "inputs", "degree", "is_standardized", "order"),
+    [(*case, order) for case in [*SHORT_ROWS, ("f4", 4, 3, True)] for order in "CF"]
+    + [(*case, "C") for case in LONG_ROWS],
 )
 def test_every_value_is_written_and_nothing_beside(dtype, inputs, degree, is_standardized, order):
     expansion = Basis(inputs, degree)
@@ -43,3 +42,10 @@ def test_every_value_is_written_and_nothing_beside(dtype, inputs, degree, is_sta
         assert np.array_equal(out, expected[:rows])
         assert np.isinf(frame[:start]).all()
         assert np.isinf(frame[start + out.size :]).all()
+
+
+def test_derivatives_are_streamed_too():
+    basis = Basis(15, 2)
+    x, v = np.random.default_rng(0).random((2, STREAMED_BYTES // 4 // 130, 15), np.float32)
+    parts = zip(np.array_split(x, 10), np.array_split(v, 10), strict=True)
+    assert np.array_equal(basis.jvp(x, v), np.concatenate([basis.jvp(*part) for part in parts]))

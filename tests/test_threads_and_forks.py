@@ -226,3 +226,22 @@ print(sum(thread.name == "polycore" for thread in threading.enumerate()))
 """
     libraries = str(Path(sys.prefix, "lib"))  # where pip puts TBB
     assert run_python(WORK + FORK + code, LD_LIBRARY_PATH=libraries, NUMBA_NUM_THREADS="3") == "2\n"
+
+
+def test_ctrl_c_stops_an_update_that_would_take_hours_and_changes_nothing():
+    run_python(
+        WORK
+        + """
+import os, signal, threading
+signal.signal(signal.SIGINT, signal.default_int_handler)
+standardizer = polycore.Standardizer(basis).update(x)
+before = standardizer.count, standardizer.means.tobytes()
+try:
+    threading.Timer(0.2, os.kill, (os.getpid(), signal.SIGINT)).start()
+    standardizer.update(np.broadcast_to(x[0], (10**13, 4)))
+except KeyboardInterrupt:
+    pass
+assert (standardizer.count, standardizer.means.tobytes()) == before
+assert standardizer.update(x).count == 2 * len(x)
+"""
+    )

@@ -42,6 +42,8 @@ class Role(Enum):
 
     GIVEN = auto()
     RESULT = auto()
+    STREAMED_ROWS = auto()  # a result in order C; see `simd.streaming`
+    STREAMED_COLUMNS = auto()  # one in order F
     WEIGHTS = auto()  # contiguous, in the dtype of the arithmetic
     SUMS = auto()  # float64, (workers, rows, columns)
     WATCH = auto()  # a float64 vector that all workers share
@@ -152,6 +154,8 @@ def _compile(
     type_of = {
         Role.GIVEN: types.Array(element, 2, "A", readonly=True),
         Role.RESULT: types.Array(element, 2, "A"),
+        Role.STREAMED_ROWS: types.Array(element, 2, "C"),
+        Role.STREAMED_COLUMNS: types.Array(element, 2, "F"),
         Role.WEIGHTS: types.Array(computed, 2, "C", readonly=True),
         Role.SUMS: types.float64[:, :, ::1],
         Role.WATCH: types.float64[::1],
@@ -162,5 +166,6 @@ def _compile(
     operands = types.Tuple([type_of[role] for role in sweep.operands])
     arguments = indices, table, table, table, types.uint8[:, ::1], given, operands
     name = f"{function.__name__}{'_along' * has_directions}_{element}_{dtype}_{rows}"
+    name += "_" + "".join(str(role.value) for role in sweep.operands)
     # Counting references to the arrays would be a tenth of a small call.
     return Kernel(run_share, name, arguments, _nrt=False)

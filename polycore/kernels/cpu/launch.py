@@ -6,13 +6,18 @@ from polycore.kernels.cpu import sweeps
 from polycore.kernels.cpu.builds import Build, Role, Sweep
 from polycore.kernels.cpu.planes import Planes, make_planes
 from polycore.kernels.cpu.scaling import table_of
-from polycore.kernels.cpu.simd.streaming import staged_values
+from polycore.kernels.cpu.simd.streaming import STREAMED_BYTES, staged_values, streamed_order
 from polycore.kernels.cpu.tiling import RowCost, tile_rows
 from polycore.kernels.interface import GroupMoments, Terms
 from polycore.terms.plan import Plan
 
-GIVEN, RESULT, WEIGHTS, SUMS, WATCH = Role
+GIVEN, RESULT, STREAMED_ROWS, STREAMED_COLUMNS, WEIGHTS, SUMS, WATCH = Role
 _EXPAND = Sweep(sweeps.expand, (GIVEN, RESULT, WATCH))
+_STREAM = {
+    "C": Sweep(sweeps.expand, (GIVEN, STREAMED_ROWS, WATCH)),
+    "F": Sweep(sweeps.expand, (GIVEN, STREAMED_COLUMNS, WATCH)),
+    "": _EXPAND,
+}
 _PULL_BACK = Sweep(sweeps.pull_back, (GIVEN, GIVEN, RESULT), has_adjoints=True)
 _EVALUATE = Sweep(sweeps.evaluate, (GIVEN, WEIGHTS, RESULT))
 _EVALUATE_GRADIENTS = Sweep(
@@ -31,7 +36,8 @@ class CpuKernels:
         x = terms.x
         row_stride, column_stride = out.strides
         order = "F" if row_stride < column_stride else "C" if x.flags.c_contiguous else ""
-        build, scaling = _prepare(_EXPAND, terms, 0, order)
+        sweep = _EXPAND if out.nbytes < STREAMED_BYTES else _STREAM[streamed_order(out)]
+        build, scaling = _prepare(sweep, terms, 0, order)
         build.run(scaling, terms.directions, (x, out, watch))
 
     def pull_back(self, terms: Terms, cotangent: np.ndarray, out: np.ndarray) -> None:
@@ -103,9 +109,10 @@ def _build(
     values = (planes.end if orders else plan.n_slots) + sweep.has_adjoints * planes.slopes
     values += outputs + sweep.has_state * (3 * plan.n_terms + 2)
     passes = sweep.passes * max(outputs, 1) + 2 * (planes.subsets - 1)
-    may_stage = sweep is _EXPAND and order != "F"
-    staged = may_stage * staged_values(2**row_bits, plan.n_terms, stored.itemsize)
+    staged = staged_values(plan.n_terms) if sweep is _STREAM["C"] else 0
     cost = RowCost(passes, values + staged, order, sweep.has_state, staged)
     dtype = np.dtype(np.float64 if is_double else np.float32)
     rows = tile_rows(plan, cost, dtype.itemsize, 2 ** (row_bits - 1))
+    if rows == 1 and sweep.function is sweeps.expand:  # only tiles are streamed
+        sweep = _EXPAND
     return Build(sweep, plan, cost, stored, dtype, rows, orders)

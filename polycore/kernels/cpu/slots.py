@@ -1,7 +1,6 @@
 """The plan on a tile's slots: filling them, multiplying them, and the transposes of both."""
 
 import numpy as np
-from numba import njit
 from numba.extending import register_jitable
 
 from polycore.kernels.cpu.simd.lanes import plus, times
@@ -14,12 +13,10 @@ from polycore.kernels.cpu.simd.pointers import (
     pointer_to,
     width,
 )
-from polycore.kernels.cpu.simd.transfer import JIT_OPTIONS, read
+from polycore.kernels.cpu.simd.transfer import JIT_OPTIONS, inlined, read
 from polycore.kernels.cpu.steps import Tables
 
 compiled = register_jitable(**JIT_OPTIONS)
-# LLVM optimizes a function again in every caller above it, so the outer ones are pasted in instead.
-inlined = njit(inline="always")
 
 
 @compiled

@@ -5,8 +5,12 @@ the read, but must cover whole lines. Tiles at the ends are written as usual.
 
 - Column-major: each column starts at its own place in a line. So tiles overlap by a line's worth of
   rows, and each column takes the part of a tile that is aligned for it.
-- Row-major: a tile is transposed into one of two *stages* in scratch memory. The tile before it is
+- Short rows: a tile is transposed into one of two *stages* in scratch memory. The tile before it is
   streamed from the other meanwhile, a few lines at a time, so that neither waits for the other.
+- Long rows: only a panel is staged, with a line's room around each row. What a row leaves of its
+  last line waits there for the next panel, and the row's end is made up with the next row's start.
+
+Streaming is slow to compile, so only a build whose output has a contiguous type holds it.
 """
 
 from collections.abc import Callable
@@ -14,7 +18,7 @@ from collections.abc import Callable
 import numpy as np
 from llvmlite import ir
 from numba import types
-from numba.extending import intrinsic, overload, register_jitable
+from numba.extending import intrinsic, overload
 
 from polycore.kernels.cpu.simd import storage
 from polycore.kernels.cpu.simd.blocks import block_move, side_of
@@ -28,21 +32,27 @@ from polycore.kernels.cpu.simd.pointers import (
     numbers,
     pointer_to,
     smaller,
+    width,
 )
-from polycore.kernels.cpu.simd.transfer import CACHE_LINE, JIT_OPTIONS, write
+from polycore.kernels.cpu.simd.transfer import CACHE_LINE, JIT_OPTIONS, inlined, write
 
 STREAMED_BYTES = 2**25  # a smaller output may still be in the cache when it is read
-_FEWEST_TILES = 8  # for a column-major output
-# With more terms the stages leave the first-level cache, and then streaming gains nothing.
-_FEWEST_STAGED_TERMS, _MOST_STAGED_TERMS = 16, 128
+_FEWEST_ROWS, _FEWEST_TERMS = 512, 16  # of a column-major output; of a row-major one
+_LONGEST_SHORT_ROW = 128  # terms; with more, two whole tiles would leave the first-level cache
+_PIECE, _MOST_PITCH = 64, 192  # numbers of a long row in a panel, and with the room around them
 
 
-@register_jitable(inline="always", **JIT_OPTIONS)
-def staged_values(n_rows: int, n_terms: int, itemsize: int) -> int:
-    """The values that `write_share` needs after the panel, for an output of at most this size."""
-    is_large = n_rows * n_terms * itemsize >= STREAMED_BYTES
-    suits = (n_terms >= _FEWEST_STAGED_TERMS) & (n_terms <= _MOST_STAGED_TERMS)
-    return 2 * n_terms * (is_large & suits)
+def streamed_order(out: np.ndarray) -> str:
+    """For a large output: "C" or "F" if it can be streamed in that order, and otherwise ""."""
+    if out.flags.f_contiguous:
+        return "F" if len(out) >= _FEWEST_ROWS else ""
+    is_aligned = out.flags.c_contiguous and out.ctypes.data % CACHE_LINE == 0
+    return "C" if is_aligned and out.shape[1] >= _FEWEST_TERMS else ""
+
+
+def staged_values(n_terms: int) -> int:
+    """The values that `write_share` needs after the panel, to stream rows."""
+    return 2 * n_terms if n_terms <= _LONGEST_SHORT_ROW else _MOST_PITCH
 
 
 def tile_pace(out: np.ndarray, panel: Pointer) -> int:
@@ -58,71 +68,148 @@ def write_share(
 
 
 @overload(tile_pace, jit_options=JIT_OPTIONS)
-def _tile_pace(out: np.ndarray, panel: Pointer) -> Callable[..., int]:
-    height = width_of(panel.dtype)
-    pace = _aligned_rows(out.dtype, panel.dtype) or height
+def _tile_pace(out: types.Array, panel: Pointer) -> Callable[..., int]:
+    overlaps = out.layout == "F" and _aligned_rows(out.dtype, panel.dtype)
+    pace = overlaps or width_of(panel.dtype)
 
-    def choose(out: np.ndarray, panel: Pointer) -> int:
-        is_large = (out.nbytes >= STREAMED_BYTES) & (out.shape[0] >= _FEWEST_TILES * height)
-        return pace if is_large & (out.strides[0] == out.itemsize) else height
+    def constant(out: types.Array, panel: Pointer) -> int:
+        return pace
 
-    return choose
+    return constant
 
 
 @overload(write_share, jit_options=JIT_OPTIONS)
 def _write_share(
     out: np.ndarray, start: int, stop: int, row: int, column: int, count: int, panel: Pointer
 ) -> Callable[..., None]:
-    stored: types.Type = out.dtype  # the arguments of an overload are Numba's types
-    height, size, side = width_of(panel.dtype), stored.bitwidth // 8, side_of(stored)
-    stages_start = columns_in_panel(height, element_of(panel.dtype).bitwidth // 8) + PANEL_SLACK
-    block, square = side * side, block_move(False, side)
-    stream_block = _streamer(block)
-    stream_column = _streamer(_aligned_rows(out.dtype, panel.dtype))
-    can_stage = height * size >= CACHE_LINE
+    array: types.Array = out  # the arguments of an overload are Numba's types
+    if array.layout == "F" and _aligned_rows(array.dtype, panel.dtype):
+        return _columns(array.dtype, panel.dtype)
+    if array.layout == "C" and width_of(panel.dtype) * array.dtype.bitwidth >= 8 * CACHE_LINE:
+        return _rows(array.dtype, panel.dtype)
+    return _write_as_usual.py_func
 
-    def one_row(
-        out: np.ndarray, start: int, stop: int, row: int, column: int, count: int, panel: Pointer
-    ) -> None:
-        write(out, row, 1, column, count, panel)
+
+@inlined
+def _write_as_usual(
+    out: np.ndarray, start: int, stop: int, row: int, column: int, count: int, panel: Pointer
+) -> None:
+    # It is told where the share ends, so that it prefetches no other worker's rows. With a step,
+    # the slice has the same type whatever `out`'s, so one function is compiled for all.
+    write(out[:stop:1], row, smaller(width(panel), stop - row), column, count, panel)
+
+
+def _columns(stored: types.Type, kind: types.Type) -> Callable[..., None]:
+    height, stream_column = width_of(kind), _streamer(_aligned_rows(stored, kind))
 
     def tile(
         out: np.ndarray, start: int, stop: int, row: int, column: int, count: int, panel: Pointer
     ) -> None:
         keep_rolled(panel)
-        (n_rows, n_terms), first = out.shape, pointer_to(out, row, 0)
-        is_whole = row + height <= stop
-        is_packed = (out.strides[0] == n_terms * size) & (out.strides[1] == size)
-        is_staged = can_stage & is_packed & (staged_values(n_rows, n_terms, size) > 0)
-        if is_whole & (start < row) & (tile_pace(out, panel) < height):
+        if (start < row) & (row + height <= stop):
             for at in range(count):
                 target = pointer_to(out, row, column + at)
                 gap, lanes = _gap(target), numbers(advance(panel, at))
                 stream_column(advance(lanes, gap), advance(target, gap))
-        elif is_whole & is_staged & (_gap(first) == 0):
-            stages, turn = _as(first, advance(panel, stages_start)), (row - start) // height & 1
-            values = height * n_terms
-            stage, other = advance(stages, turn * values), advance(stages, (1 - turn) * values)
-            done, end = column * height, (column + count) * height if start < row else 0
-            for lane in range(0, height, side):
-                for left in range(0, count, side):
-                    at = smaller(left, count - side)
-                    corner = advance(stage, lane * n_terms + column + at)
-                    square(corner, n_terms, advance(panel, at), lane)
-                    if done < end:
-                        at, done = smaller(done, end - block), done + block
-                        stream_block(advance(other, at), advance(first, at - values))
-            if (row + 2 * height > stop) & (column + count == n_terms):  # no whole tile follows
-                for done in range(0, values, block):
-                    at = smaller(done, values - block)
-                    stream_block(advance(stage, at), advance(first, at))
         else:
-            # It is told where the share ends, so that it prefetches no other worker's rows.
-            write(out[:stop], row, smaller(height, stop - row), column, count, panel)
+            _write_as_usual(out, start, stop, row, column, count, panel)
+        if (row + height > stop) & (column + count == out.shape[1]):  # the last tile is never whole
+            _fence()
+
+    return tile
+
+
+def _rows(stored: types.Type, kind: types.Type) -> Callable[..., None]:
+    height = width_of(kind)
+    columns = columns_in_panel(height, element_of(kind).bitwidth // 8)
+    stages_start, has_pieces = columns + PANEL_SLACK, columns == _PIECE
+    short_rows, long_rows = _short_rows(stored, height), _long_rows(stored, height)
+
+    def tile(
+        out: np.ndarray, start: int, stop: int, row: int, column: int, count: int, panel: Pointer
+    ) -> None:
+        keep_rolled(panel)
+        n_terms, first = out.shape[1], pointer_to(out, row, 0)
+        stages, is_short = _as(first, advance(panel, stages_start)), n_terms <= _LONGEST_SHORT_ROW
+        if (row + height > stop) | (not (is_short | has_pieces)):
+            _write_as_usual(out, start, stop, row, column, count, panel)
+        elif is_short:
+            number, is_last = (row - start) // height, row + 2 * height > stop
+            short_rows(first, n_terms, column, count, panel, stages, number, is_last)
+        elif has_pieces:
+            long_rows(first, n_terms, column, count, panel, stages)
         if (row + height >= stop) & (column + count == n_terms):
             _fence()
 
-    return tile if height > 1 else one_row
+    return tile
+
+
+def _short_rows(stored: types.Type, height: int) -> Callable[..., None]:
+    side = side_of(stored)
+    block, square, stream_block = side * side, block_move(False, side), _streamer(side * side)
+
+    @inlined
+    def stream(
+        first: Pointer,
+        n_terms: int,
+        column: int,
+        count: int,
+        panel: Pointer,
+        stages: Pointer,
+        number: int,
+        is_last: bool,
+    ) -> None:
+        """`first` is the tile's place in the output, and `number` counts the worker's tiles."""
+        values, turn = height * n_terms, number & 1
+        stage, other = advance(stages, turn * values), advance(stages, (1 - turn) * values)
+        done, end = column * height, (column + count) * height * (number > 0)
+        for lane in range(0, height, side):
+            for left in range(0, count, side):
+                at = smaller(left, count - side)
+                corner = advance(stage, lane * n_terms + column + at)
+                square(corner, n_terms, advance(panel, at), lane)
+                if done < end:
+                    at, done = smaller(done, end - block), done + block
+                    stream_block(advance(other, at), advance(first, at - values))
+        if is_last & (column + count == n_terms):
+            for done in range(0, values, block):
+                at = smaller(done, values - block)
+                stream_block(advance(stage, at), advance(first, at))
+
+    return stream
+
+
+def _long_rows(stored: types.Type, height: int) -> Callable[..., None]:
+    side, line = side_of(stored), CACHE_LINE * 8 // stored.bitwidth
+    square, stream_line = block_move(False, side), _streamer(line)
+    copy_line = _streamer(line, is_past_caches=False)
+    # A row's piece has a line before it and one after it, and then one for the start of the row.
+    kept = (-(-(_PIECE + PANEL_SLACK) // line) + 1) * line
+    pitch = kept + 2 * line
+
+    @inlined
+    def stream(
+        first: Pointer, n_terms: int, column: int, count: int, panel: Pointer, stage: Pointer
+    ) -> None:
+        pieces, is_last = advance(stage, line), column + count == n_terms
+        for lane in range(0, height + side, side):
+            for left in range(0, count * (lane < height), side):
+                at = smaller(left, count - side)
+                square(advance(pieces, lane * pitch + at), pitch, advance(panel, at), lane)
+            # Loading what has just been stored is slow, so the rows before these are streamed.
+            for row in range(lane - side * (lane > 0), lane):
+                piece, target = advance(pieces, row * pitch), advance(first, row * n_terms + column)
+                if column == 0:
+                    copy_line(piece, advance(piece, kept))
+                elif is_last & (row + 1 < height):
+                    copy_line(advance(piece, pitch + kept), advance(piece, count))
+                gap = _gap(target)
+                begin = gap - line * ((gap > 0) & (column > 0))
+                for at in range(begin, count if is_last else count - line + 1, line):
+                    stream_line(advance(piece, at), advance(target, at))
+                copy_line(advance(piece, count - line), advance(piece, -line))
+
+    return stream
 
 
 def _aligned_rows(stored: types.Type, kind: types.Type) -> int:
@@ -131,7 +218,7 @@ def _aligned_rows(stored: types.Type, kind: types.Type) -> int:
     return width_of(kind) - line if 4 * line <= width_of(kind) else 0
 
 
-def _streamer(count: int) -> Callable[..., None]:
+def _streamer(count: int, is_past_caches: bool = True) -> Callable[..., None]:
     """`stream(source, target)` copies `count` numbers, which fill whole lines of the target."""
 
     @intrinsic
@@ -148,7 +235,10 @@ def _streamer(count: int) -> Callable[..., None]:
                 vector = builder.load(given, align=1)
                 if source != target:
                     vector = storage.to_stored(builder, vector, target.dtype)
-                builder.store(vector, place, align=CACHE_LINE).set_metadata("nontemporal", hint)
+                if is_past_caches:
+                    builder.store(vector, place, align=CACHE_LINE).set_metadata("nontemporal", hint)
+                else:
+                    builder.store(vector, place, align=1)
 
         return types.void(source, target), generate
 

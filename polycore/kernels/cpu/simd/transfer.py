@@ -8,7 +8,7 @@ from collections.abc import Callable
 
 import numpy as np
 from llvmlite import ir
-from numba import types
+from numba import njit, types
 from numba.core import cgutils
 from numba.core.base import BaseContext
 from numba.core.typing import Signature
@@ -28,6 +28,8 @@ from polycore.kernels.cpu.simd.pointers import (
 
 # Inner functions own no memory, and reference counting would cost more than a small tile.
 JIT_OPTIONS = {"_nrt": False, "error_model": "numpy", "no_cfunc_wrapper": True}
+# LLVM optimizes a function again in every caller above it, so the outer ones are pasted in instead.
+inlined = njit(inline="always")
 
 CACHE_LINE = 64
 _LEAD = 4096  # bytes by which fetching runs ahead of a pass through consecutive memory
