@@ -21,6 +21,7 @@ nav:
   - jax.md
   - sklearn.md
   - regressor.md
+  - uncertainty.md
   - selection.md
   - sensitivity.md
   - dask.md

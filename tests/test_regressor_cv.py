@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 
 from polycore.adapters.sklearn import PolynomialRegressor, PolynomialRegressorCV
-from polycore.fitting import limits, solver
+from polycore.fitting import factor, limits, solver
 from tests import oracle, rational
 from tests.strategies import sample
 
@@ -78,6 +78,12 @@ def test_leverages_near_one_and_extreme_scales(name):
     assert len(errors) == top
     for degree in (1, 2, top):
         assert_allclose(errors[degree - 1], exact_error(x, y, degree, w), rtol=1e-6)
+
+
+def test_a_large_fit_is_made_more_carefully_for_rows_that_need_it(monkeypatch):
+    monkeypatch.setattr(factor, "_CHEAP_PASS", 0)
+    for name in ("high degree", "skewed", "an outlier"):
+        test_leverages_near_one_and_extreme_scales(name)
 
 
 def test_many_tiles_of_rows():

@@ -19,6 +19,7 @@ PAGES = {
             "jax",
             "lowered",
             "sklearn",
+            "fitting",
             "surrogates",
             "selection",
             "equations",

@@ -1,33 +1,35 @@
-"""Least-squares curves through 50 noisy points, and the degree that cross-validation picks."""
+"""Least-squares curves through 50 noisy points, and the degree that leave-one-out error picks."""
 
 import matplotlib.pyplot as plt
 import numpy as np
-from sklearn.model_selection import GridSearchCV
 
-from polycore.adapters.sklearn import PolynomialRegressor
+from polycore.adapters.sklearn import PolynomialRegressor, PolynomialRegressorCV
 
 random = np.random.RandomState(0)
 x = random.rand(50, 1)
-y = 2 * x + 1 + 0.5 * random.randn(50, 1)
+y = 2 * x[:, 0] + 1 + 0.5 * random.randn(50)
 
-search = GridSearchCV(
-    PolynomialRegressor(), {"degree": range(1, 26)}, scoring="neg_mean_squared_error"
-)
-best = search.fit(x, y).best_params_["degree"]
-print(f"cross-validation picks degree {best}")
+best = PolynomialRegressorCV(max_degree=20).fit(x, y)
+print(f"leave-one-out error picks degree {best.degree_}")
+print(f"its error is {best.loo_errors_.min():.4f}, and the line's {best.loo_errors_[0]:.4f}")
 
-figure, (curves, errors) = plt.subplots(
-    1, 2, figsize=(10, 4), width_ratios=(3, 2), layout="constrained"
-)
-curves.scatter(x, y, color="black", s=12, zorder=3)
+figure, panels = plt.subplots(2, 2, figsize=(10, 6.5), layout="constrained")
+*fits, errors = panels.flat
 line = np.linspace(x.min(), x.max(), 2000)[:, None]
-for degree in (1, 5, 10, 25):
+for panel, degree in zip(fits, (1, best.degree_, 25), strict=True):
     model = PolynomialRegressor(degree).fit(x, y)
     residual = ((model.predict(x) - y) ** 2).sum()
     print(f"degree {degree}: residual sum of squares {residual:.4f}")
-    curves.plot(line, model.predict(line), label=f"degree {degree}: RSS {residual:.2f}")
-curves.set(ylim=(-0.5, 5), xlabel="x", ylabel="y")
-curves.legend(loc="upper left", ncols=2)
-errors.semilogy(range(1, 26), -search.cv_results_["mean_test_score"], ".-")
-errors.set(xlabel="degree", ylabel="held-out mean squared error", title=f"lowest at degree {best}")
+    for of, opacity in (("observation", 0.15), ("mean", 0.35)):
+        low, high = model.predict_interval(line, of=of).T
+        panel.fill_between(line[:, 0], low, high, color="C0", alpha=opacity, label=f"95%, {of}")
+    panel.plot(line, model.predict(line), color="C0")
+    panel.scatter(x, y, color="black", s=12)
+    panel.set(ylim=(-0.5, 5), xlabel="x", ylabel="y", title=f"degree {degree}: RSS {residual:.2f}")
+fits[0].legend(loc="upper left")
+
+degrees = range(1, len(best.loo_errors_) + 1)
+errors.semilogy(degrees, best.loo_errors_, ".-")
+errors.set(xlabel="degree", xticks=degrees[::2], ylabel="leave-one-out mean squared error")
+errors.set_title(f"lowest at degree {best.degree_}")
 figure.savefig("overfitting.png", dpi=90)

@@ -7,6 +7,9 @@ import numpy as np
 from polycore.basis import Basis
 from polycore.fitting.decimals import Wide
 from polycore.fitting.evaluation import Polynomials
+from polycore.kernels.cpu.threads import thread_limit
+
+_BLOCK_COLUMNS = 48
 
 
 class Directions(NamedTuple):
@@ -27,9 +30,18 @@ class Directions(NamedTuple):
 
     def values(self, basis: Basis, x_range: np.ndarray, x: np.ndarray) -> np.ndarray:
         """(n, d) float64 -> (rank, n), for a fit in this basis on these ranges."""
-        if self.low is None:
-            return self.high.T @ basis.expand(x, out=np.empty((basis.n_terms, len(x))).T).T
-        return Polynomials(basis, self.pairs, x_range, self.wide).values(x, cancels=True).T
+        if self.low is not None:
+            return Polynomials(basis, self.pairs, x_range, self.wide).values(x, cancels=True).T
+        n_terms, rank = self.high.shape
+        terms, out = np.empty((n_terms, len(x))), np.empty((rank, len(x)))
+        with thread_limit(1):  # BLAS's threads have the cores
+            basis.expand(x, out=terms.T)
+        step = max(_BLOCK_COLUMNS, rank // 8)
+        for start in range(0, rank, step):
+            block = self.high[:, start : start + step]
+            end = n_terms - (block[::-1] != 0).any(axis=1).argmax()  # the rest is 0
+            np.matmul(block[:end].T, terms[:end], out=out[start : start + step])
+        return out
 
     def stored(self) -> tuple:
         """Plain values, without the zeros that fill half of the matrix."""

@@ -23,6 +23,8 @@ _MOST_ROUNDS = 6
 _SHIFT = 1e-13  # of a unit diagonal, where rounding has left a Gram matrix indefinite
 _MOST_GROWTH = 1e22  # beyond which double-double keeps under ten digits
 _CHEAP_PASS = 3e7  # products; such a pass is spent on the digits of the standard errors too
+_CAREFUL, _ROUGH = (1e7, 1e8), (1e10, 1e13)  # the worst condition, and the most growth in float64
+CAREFUL_ERROR = _EPSILON * sum(_CAREFUL)
 _COPIES = 7  # arrays the size of the directions, in later rounds
 
 
@@ -108,7 +110,7 @@ def finish(
             return None
         high, low, _ = factor.directions
         is_cheap = n_rows * high.size < _CHEAP_PASS
-        worst_condition, most_growth = (1e7, 1e8) if is_cheap or is_careful else (1e10, 1e13)
+        worst_condition, most_growth = _CAREFUL if is_cheap or is_careful else _ROUGH
         if low is None and factor.growth > most_growth:
             low = np.zeros_like(high)
         elif factor.condition < worst_condition:

@@ -14,7 +14,7 @@ from typing import NamedTuple
 import numpy as np
 
 from polycore.basis import Basis
-from polycore.fitting import limits, passes, solver
+from polycore.fitting import factor, limits, passes, solver
 from polycore.fitting.directions import Directions
 from polycore.fitting.evidence import Evidence
 from polycore.fitting.model import Model
@@ -40,19 +40,21 @@ def choose(terms_of: Callable[[int], Basis], max_degree: int, run: Runner) -> Ch
     """`terms_of(degree)` gives plain powers: those of the degree below, and then its own."""
     summary = solver.survey(terms_of(1).n_features, run)
     top = _highest_degree(terms_of, max_degree, summary.n_rows)
-    while True:
+    # Midway between small and large targets, so that the squares of both are in range.
+    largest = abs(summary.y_range).max()
+    unit = float(np.sqrt(largest) * np.sqrt(min(summary.y_typical.min(), largest))) or 1.0
+    found, is_careful = None, False
+    while found is None:
         try:
-            model = solver.solve(terms_of(top), 0, run, summary, is_careful=True)
-            break
+            model = solver.solve(terms_of(top), 0, run, summary, is_careful)
         except limits.OutOfReach:
             if top == 1:
                 raise
             top = top * 3 // 4
-    # Midway between small and large targets, so that the squares of both are in range.
-    largest = abs(summary.y_range).max()
-    unit = float(np.sqrt(largest) * np.sqrt(min(summary.y_typical.min(), largest))) or 1.0
-    with np.errstate(all="ignore"):
-        errors, rounding = _errors(model, summary, unit, run)
+            continue
+        with np.errstate(all="ignore"):
+            found, is_careful = _errors(model, summary, unit, run, is_careful), True
+    errors, rounding = found
     is_best = errors <= errors.min(initial=np.inf) * (1 + _TIE) + rounding
     degree = int(is_best.argmax()) + 1 if len(errors) else 1
     if degree < top:
@@ -104,7 +106,8 @@ class _Fits(NamedTuple):
             last = rows.y - self.highest.predict(rows.x)
         n_degrees, k, rank = self.tails.shape
         residuals = (self.tails.reshape(-1, rank) @ values).reshape(n_degrees, k, len(rows.x))
-        residuals += last.T / self.unit * self.roots(rows)
+        last /= self.unit
+        residuals += last.T if rows.w is None else last.T * self.roots(rows)
         return residuals
 
     def blocks(self, values: np.ndarray) -> list[np.ndarray]:
@@ -128,10 +131,13 @@ class _Misses(NamedTuple):
         return _Misses._make([*map(operator.add, self[:3], other[:3]), *rows])
 
 
-def _errors(model: Model, summary: Summary, unit: float, run: Runner) -> tuple[np.ndarray, float]:
+def _errors(
+    model: Model, summary: Summary, unit: float, run: Runner, is_careful: bool
+) -> tuple[np.ndarray, float] | None:
     """The errors, and what rounding the targets can add to them, both over `unit` squared.
 
-    They end with the last degree at which the other rows settle each row.
+    They end with the last degree at which the other rows settle each row. None if the fit was
+    not careful, and these rows need one that is.
     """
     evidence = model.evidence
     if evidence is None or evidence.directions is None or not evidence.degrees.any():
@@ -142,6 +148,9 @@ def _errors(model: Model, summary: Summary, unit: float, run: Runner) -> tuple[n
     tile_rows = max(passes.rows_in_tile(model.basis.n_terms + fits.tails[..., 0].size), 1024)
     misses = run(Pass("leave one out", partial(_misses, fits, near), _Misses.merge, tile_rows))
     residuals, slack = misses.residuals, misses.slack
+    is_rough = not is_careful and error > factor.CAREFUL_ERROR
+    if is_rough and slack.min(initial=_FARTHEST) < (10 * _LOST * error) ** 2:
+        return None
     if len(misses.weights):
         step = Pass("leverages", partial(_over_others, fits, misses.values), np.add, tile_rows)
         sums, is_near = run(step) / (1 - slack[:, None]), slack < near
@@ -184,7 +193,7 @@ def _misses(fits: _Fits, near: float, rows: Rows) -> _Misses:
         residuals /= slack[:, None]
         residuals[..., apart] = weights[apart] = 0
         squares, y = np.einsum("ijk,ijk->i", residuals, residuals), rows.y / fits.unit
-        return _Misses(weights.sum(), np.einsum("i,ij,ij->", weights, y, y), squares, *kept)
+        return _Misses(weights.sum(), np.einsum("i,i->", weights, _squares(y.T)), squares, *kept)
 
 
 def _over_others(fits: _Fits, apart: np.ndarray, rows: Rows) -> np.ndarray:

@@ -1,0 +1,163 @@
+"""What a fitted polynomial's uncertainty, degree, coefficients and derivatives cost."""
+
+import pickle
+import time
+import timeit
+import warnings
+from collections.abc import Callable, Iterator
+from functools import partial
+
+import numpy as np
+from sklearn.linear_model import LinearRegression
+from sklearn.model_selection import LeaveOneOut, cross_val_score
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import PolynomialFeatures
+from statsmodels.regression.linear_model import OLS
+
+from benchmarks.cases import Case, doubles
+from benchmarks.tables import Figures, Race
+from benchmarks.timing import AFTER_BLAS, Call, Contest, peak_bytes
+from polycore import Basis
+from polycore.adapters.sklearn import CoefficientWarning, PolynomialRegressor, PolynomialRegressorCV
+
+warnings.filterwarnings("ignore", category=CoefficientWarning)
+Row = tuple[float | str | bool, ...]
+
+
+def _data(case: Case, is_normal: bool = False) -> tuple[np.ndarray, np.ndarray]:
+    """The highest degree is not the best, so the search ends with a second fit."""
+    random, shape = np.random.default_rng(0), (case.rows, case.inputs)
+    x = random.normal(size=shape) if is_normal else random.uniform(-1, 1, shape)
+    return x, x[:, 0] * x[:, -1] + random.normal(size=case.rows)
+
+
+def _seconds(call: Call) -> float:
+    return min(timeit.repeat(call, partial(time.sleep, AFTER_BLAS), repeat=3, number=1))
+
+
+def _beside_refits(case: Case) -> Contest:
+    x, y = _data(case)
+
+    def refits(model_of: Callable[[int], object]) -> np.ndarray:
+        score = partial(cross_val_score, cv=LeaveOneOut(), scoring="neg_mean_squared_error")
+        return -np.array([score(model_of(p), x, y).mean() for p in range(1, case.degree + 1)])
+
+    pipeline = partial(refits, lambda p: make_pipeline(PolynomialFeatures(p), LinearRegression()))
+    return Contest(
+        lambda: PolynomialRegressorCV(case.degree).fit(x, y).loo_errors_,
+        {"the pipeline": pipeline, "PolynomialRegressor": partial(refits, PolynomialRegressor)},
+        refits(PolynomialRegressor),
+    )
+
+
+def _beside_one_fit() -> Iterator[Row]:
+    for case in doubles((400, 2, 10), (100_000, 10, 3), (100_000, 3, 8), (1_000_000, 1, 10)):
+        for is_normal in (False, True):
+            data = _data(case, is_normal)
+            one, search = (
+                _seconds(partial(model(case.degree).fit, *data))
+                for model in (PolynomialRegressor, PolynomialRegressorCV)
+            )
+            inputs = "normal" if is_normal else "uniform"
+            yield f"{case}, {inputs}", one, search, search / one, search <= 5 * one
+
+
+def _standard_errors(case: Case) -> Contest:
+    x, y = _data(case)
+
+    def theirs() -> np.ndarray:
+        return OLS(y, PolynomialFeatures(case.degree).fit_transform(x)).fit(method="qr").bse[1:]
+
+    return Contest(
+        lambda: PolynomialRegressor(case.degree).fit(x, y).coef_stderr_,
+        {"statsmodels": theirs},
+        theirs(),
+        pause=AFTER_BLAS,
+    )
+
+
+def _first(
+    ask: Callable[[PolynomialRegressor, np.ndarray], object], case: Case, **options: float
+) -> float:
+    """The time of a first call, each on a model that is fresh from its pickle."""
+    x, y = _data(case)
+    stored = pickle.dumps(PolynomialRegressor(case.degree, alpha=1, **options).fit(x, y))
+    return _seconds(lambda: ask(pickle.loads(stored), x))
+
+
+def _growth() -> Iterator[Row]:
+    def coef(inputs: int, degree: int) -> float:
+        return _first(lambda model, _: model.coef_, Case(20, inputs, degree))
+
+    def gradient(inputs: int) -> float:
+        return _first(PolynomialRegressor.gradient, Case(20, inputs, 3), max_interaction=1)
+
+    def jacobian(inputs: int) -> float:
+        basis = Basis(inputs, terms=[(0, 1), (2, 2)])
+        return _seconds(partial(basis.jacobian, _data(Case(2000, inputs, 2))[0]))
+
+    for name, call, size, most in [
+        ("`coef_`, degree 1, by inputs", lambda inputs: coef(inputs, 1), 2000, 20),
+        ("`coef_`, one input, by degree", partial(coef, 1), 30, 100),
+        ("first `gradient`, pure powers to degree 3, by inputs", gradient, 100, 20),
+        ("`jacobian` of two terms on 2,000 rows, by inputs", jacobian, 100, 40),
+    ]:
+        small, large = call(size), call(10 * size)
+        yield name, size, small, large, large / small, large <= most * small
+
+
+def _memory() -> Iterator[Row]:
+    for case in doubles((4000, 10, 4), (8000, 10, 5)):
+        model, n_terms = PolynomialRegressor(case.degree), len(case.terms) + 1
+        squares = peak_bytes(partial(model.fit, *_data(case))) / (8 * n_terms**2)
+        yield str(case), n_terms, len(pickle.dumps(model)) / 1e6, squares, squares <= 3
+
+
+TITLE = "Fitted polynomials"
+TABLES = [
+    Race(
+        "`PolynomialRegressorCV`, beside `cross_val_score` with `LeaveOneOut`",
+        _beside_refits,
+        doubles((400, 1, 3)),
+        100,
+    ),
+    Figures(
+        "`PolynomialRegressorCV`, beside one fit of its highest degree",
+        {
+            "Case": "",
+            "One fit": "seconds",
+            "All degrees": "seconds",
+            "Fits": "{:.1f}",
+            "Target": "",
+        },
+        _beside_one_fit,
+        "The target is five fits at most, with the last one at the chosen degree.",
+    ),
+    Race("`fit` and `coef_stderr_`", _standard_errors, doubles((400, 1, 5), (50_000, 5, 3))),
+    Figures(
+        "Growth with the answer",
+        {
+            "Call": "",
+            "Size": "{:,}",
+            "1×": "seconds",
+            "10×": "seconds",
+            "Ratio": "{:.1f}",
+            "Target": "",
+        },
+        _growth,
+        "Ten times the size should take at most 20 times as long; 40 where the answer outgrows the "
+        "cache, and 100 for a degree, whose change of basis is a dense triangle.",
+    ),
+    Figures(
+        "Memory of a tall fit",
+        {
+            "Case": "",
+            "P": "{:,}",
+            "Pickle": "{:.1f} MB",
+            "Peak, in P² arrays": "{:.2f}",
+            "Target": "",
+        },
+        _memory,
+        "By `tracemalloc`. The target is three arrays.",
+    ),
+]
