@@ -11,6 +11,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 from polycore.adapters.sklearn import PolynomialRegressor, PolynomialRegressorCV
 from polycore.fitting import factor, limits, solver
+from polycore.kernels.cpu import leverages
 from tests import oracle, rational
 from tests.strategies import sample
 
@@ -86,8 +87,10 @@ def test_a_large_fit_is_made_more_carefully_for_rows_that_need_it(monkeypatch):
         test_leverages_near_one_and_extreme_scales(name)
 
 
-def test_many_tiles_of_rows():
-    x = np.append(sample(50_000), 40)[:, None]
+@pytest.mark.parametrize("most_terms", [0, leverages.MOST_TERMS], ids=["BLAS", "kernel"])
+def test_many_tiles_of_rows(most_terms, monkeypatch):
+    monkeypatch.setattr(leverages, "MOST_TERMS", most_terms)
+    x = np.append(sample(150_000), 40)[:, None]
     y, expected = x[:, 0] ** 2 + sample(len(x), seed=1), []
     for degree in (1, 2, 3):
         design = oracle.expand(x, degree=degree, include_bias=True)

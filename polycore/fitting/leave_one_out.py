@@ -19,6 +19,7 @@ from polycore.fitting.directions import Directions
 from polycore.fitting.evidence import Evidence
 from polycore.fitting.model import Model
 from polycore.fitting.passes import Pass, Rows, Runner, Summary
+from polycore.kernels.cpu import leverages
 from polycore.terms.options import MAX_DEGREE
 
 _EPSILON = np.finfo(np.float64).eps
@@ -84,6 +85,7 @@ class _Fits(NamedTuple):
     is_close: bool  # the residuals need more digits than float64 has
     ends: np.ndarray  # (D,): how many directions each has
     tails: np.ndarray  # (D, k, rank): the components that each lacks
+    nest: leverages.Nest | None  # if the kernel can take them
 
     def roots(self, rows: Rows) -> np.ndarray:
         """Of the weights: (n,)."""
@@ -98,17 +100,15 @@ class _Fits(NamedTuple):
             values *= self.roots(rows)
         return values
 
-    def residuals(self, rows: Rows, values: np.ndarray, is_close: bool) -> np.ndarray:
-        """(D, k, n)"""
+    def last_residuals(self, rows: Rows, is_close: bool) -> np.ndarray:
+        """Of the highest degree, not weighted: (n, k)."""
         if is_close:
-            last = self.highest.polynomials.residuals(rows.x, rows.y)
-        else:
-            last = rows.y - self.highest.predict(rows.x)
-        n_degrees, k, rank = self.tails.shape
-        residuals = (self.tails.reshape(-1, rank) @ values).reshape(n_degrees, k, len(rows.x))
-        last /= self.unit
-        residuals += last.T if rows.w is None else last.T * self.roots(rows)
-        return residuals
+            return self.highest.polynomials.residuals(rows.x, rows.y) / self.unit
+        return (rows.y - self.highest.predict(rows.x)) / self.unit
+
+    def residuals(self, rows: Rows, values: np.ndarray) -> np.ndarray:
+        """(D, k, n)"""
+        return self.tails @ values + self.last_residuals(rows, True).T * self.roots(rows)
 
     def blocks(self, values: np.ndarray) -> list[np.ndarray]:
         """The directions that each degree adds."""
@@ -146,7 +146,8 @@ def _errors(
     error = max(evidence.error, _LEAST_ERROR)
     near = min(_NEAR * error, _FARTHEST)
     tile_rows = max(passes.rows_in_tile(model.basis.n_terms + fits.tails[..., 0].size), 1024)
-    misses = run(Pass("leave one out", partial(_misses, fits, near), _Misses.merge, tile_rows))
+    first_rows = tile_rows if fits.nest is None else passes.rows_in_tile(len(model.y_range.T) + 1)
+    misses = run(Pass("leave one out", partial(_misses, fits, near), _Misses.merge, first_rows))
     residuals, slack = misses.residuals, misses.slack
     is_rough = not is_careful and error > factor.CAREFUL_ERROR
     if is_rough and slack.min(initial=_FARTHEST) < (10 * _LOST * error) ** 2:
@@ -178,22 +179,39 @@ def _fits(
     tails = evidence.components / unit * (np.arange(len(degrees)) >= ends[:, None, None])
     root_weight = np.sqrt(summary.w_range[1] / evidence.weight_unit * summary.n_rows)
     is_close = evidence.residual_norm / root_weight < _FLOAT_REACH * abs(model.y_range).max(axis=0)
-    return _Fits(model, directions, evidence.weight_unit, unit, is_close.any(), ends, tails)
+    nest = None
+    if directions.low is None and model.basis.n_terms <= leverages.MOST_TERMS:
+        nest = leverages.nest(directions.high, ends, tails[0])
+    return _Fits(model, directions, evidence.weight_unit, unit, is_close.any(), ends, tails, nest)
 
 
 def _misses(fits: _Fits, near: float, rows: Rows) -> _Misses:
     with np.errstate(all="ignore"):
-        weights, values = fits.roots(rows) ** 2, fits.values(rows)
-        slack = np.empty((len(fits.ends), len(weights)))
-        for at, block in enumerate(fits.blocks(values)):
-            np.subtract(slack[at - 1] if at else 1, _squares(block), out=slack[at])
-        apart = np.flatnonzero(slack[-1] < near)
-        residuals = fits.residuals(rows, values, fits.is_close or len(apart) > 0)
-        kept = [part[..., apart] for part in (weights, values, residuals, slack)]
-        residuals /= slack[:, None]
-        residuals[..., apart] = weights[apart] = 0
-        squares, y = np.einsum("ijk,ijk->i", residuals, residuals), rows.y / fits.unit
-        return _Misses(weights.sum(), np.einsum("i,i->", weights, _squares(y.T)), squares, *kept)
+        w = np.broadcast_to(1.0, (len(rows.x), 1)) if rows.w is None else rows.w / fits.weight_unit
+        if fits.nest is None:
+            values, residuals, slack = _each_row(fits, rows)
+            is_summed = slack[-1] > near
+            squares = ((residuals / slack[:, None])[..., is_summed] ** 2).sum(axis=(1, 2))
+            apart = [part[..., ~is_summed] for part in (values, residuals, slack)]
+        else:
+            plan, last = fits.highest.basis.plan, fits.last_residuals(rows, fits.is_close)
+            squares, is_summed = leverages.squared_misses(plan, fits.nest, rows.x, last, w, near)
+            at = np.flatnonzero(~is_summed)
+            others = Rows(rows.x[at], rows.y[at], None if rows.w is None else rows.w[at])
+            apart = _each_row(fits, others)
+        weights = w[:, 0] * is_summed
+        target_squares = np.einsum("i,i->", weights, _squares(rows.y.T / fits.unit))
+        return _Misses(weights.sum(), target_squares, squares, w[~is_summed, 0], *apart)
+
+
+def _each_row(fits: _Fits, rows: Rows) -> list[np.ndarray]:
+    """The directions' values, the residuals and 1 - h, as in `_Misses`."""
+    n_degrees, k, rank = fits.tails.shape
+    if not len(rows.x):
+        return [np.empty((*shape, 0)) for shape in ((rank,), (n_degrees, k), (n_degrees,))]
+    values = fits.values(rows)
+    slack = 1 - np.cumsum([_squares(block) for block in fits.blocks(values)], axis=0)
+    return [values, fits.residuals(rows, values), slack]
 
 
 def _over_others(fits: _Fits, apart: np.ndarray, rows: Rows) -> np.ndarray:
@@ -203,7 +221,7 @@ def _over_others(fits: _Fits, apart: np.ndarray, rows: Rows) -> np.ndarray:
         is_other = values.T @ apart < _OWN_ENTRY
         blocks = zip(fits.blocks(values), fits.blocks(apart), strict=True)
         hats = accumulate(own.T @ theirs * is_other for own, theirs in blocks)
-        both = zip(hats, fits.residuals(rows, values, is_close=True), strict=True)
+        both = zip(hats, fits.residuals(rows, values), strict=True)
         return np.array([[_squares(hat), *-(residuals @ hat)] for hat, residuals in both])
 
 

@@ -167,6 +167,7 @@ def _register_operator(symbol: Callable[..., object], instruction: str) -> None:
 _register_operator(operator.add, "fadd")
 _register_operator(operator.sub, "fsub")
 _register_operator(operator.mul, "fmul")
+_register_operator(operator.truediv, "fdiv")
 
 
 @intrinsic
