@@ -11,42 +11,84 @@ import torch
 from polycore import Basis
 from polycore.adapters.keras import PolynomialExpansion
 from polycore.adapters.torch import PolynomialLinear
-from tests import oracle
+from polycore.fitting.model import Model
+from polycore.formats import FORMAT
+from tests import oracle, rational
 from tests.oracle import assert_close
 from tests.processes import ROOT, run_python
 
-FOLDER = ROOT / "tests" / "stored" / "1"
+STORED = ROOT / "tests" / "stored"
 X = np.array([[a, b] for a in (0.0, 1, 2, 4) for b in (1.0, 2, 5)])
 OPTIONS = {"terms": [(0,), (0, 1, 1)], "family": "legendre", "domain": (0, 5)}
 MEANS, STDS = oracle.statistics(X, **OPTIONS)
 STANDARDIZED = (oracle.expand(X, **OPTIONS) - MEANS) / STDS
 
 
-@pytest.mark.filterwarnings("ignore::sklearn.exceptions.InconsistentVersionWarning")
-def test_pickles():
-    stored, frame = (
-        pickle.loads((FOLDER / "objects.pickle").read_bytes()),
-        pd.DataFrame(X, columns=["a", "b"]),
-    )
+FRAME = pd.DataFrame(X, columns=["a", "b"])
+NOISY = 1 + X[:, 0] * X[:, 1] + np.cos(np.arange(12) ** 2) / 4
+PINNED = np.append(1e80, np.ones(11))  # weights that only decimals can fit
+
+pytestmark = pytest.mark.filterwarnings("ignore::sklearn.exceptions.InconsistentVersionWarning")
+
+
+@pytest.fixture(params=range(1, FORMAT + 1), ids="format {}".format)
+def folder(request):
+    return STORED / str(request.param)
+
+
+def objects_in(folder):
+    return pickle.loads((folder / "objects.pickle").read_bytes())
+
+
+def test_pickles(folder):
+    stored = objects_in(folder)
     assert stored["basis"] == Basis(2, **OPTIONS)
     assert_close(stored["standardizer"].update(X).expand(X), STANDARDIZED)
     assert stored["standardizer"].count == 24
     learned = {"degree": 2, "include_bias": True, "family": "chebyshev", "domain": ([0, 1], [4, 5])}
-    assert_close(stored["features"].transform(frame), oracle.expand(X, **learned))
+    assert_close(stored["features"].transform(FRAME), oracle.expand(X, **learned))
     assert stored["regressor"].equation() == "y = 1 + 2 a + 3 a b + b^2"
-    assert_close(stored["regressor"].predict(frame[:2]), [2, 5])
+    assert_close(stored["regressor"].predict(FRAME[:2]), [2, 5])
+    assert_close(stored["regressor"].gradient(FRAME[:1]), [[5, 2]])
+    assert_close(stored["regressor"].hessian(FRAME[:1]), [[[0, 3], [3, 2]]])
+    assert_close(stored["regressor"].sobol_indices().mean, 1 + 4 + 18 + 31 / 3)
 
 
-def test_torch_files():
+def test_a_format_1_regressor_asks_for_a_refit_only_for_its_uncertainty():
+    model = objects_in(STORED / "1")["regressor"]
+    for each in (model, pickle.loads(pickle.dumps(model))):
+        with pytest.raises(ValueError, match=r"format 1.*Refit"):
+            each.predict(FRAME, return_std=True)
+        (section,) = each.summary().sections
+        assert section.terms.rows[1] == ("a", pytest.approx(2), None, None, None)
+        assert "Refit" in section.notes[0]
+    assert model.fit(FRAME, NOISY).residual_std_ > 0
+
+
+@pytest.mark.parametrize(("name", "w"), [("searched", None), ("pinned", PINNED)])
+def test_format_2_regressors_keep_their_uncertainty(name, w):
+    model, terms = objects_in(STORED / "2")[name], oracle.list_terms(2, 2, include_bias=True)
+    coef, _ = rational.least_squares(X, NOISY, terms, w)
+    assert_close(model.predict(FRAME), rational.predict(X, terms, coef))
+    assert_close(model.covariance_, rational.inference(X, NOISY, terms, w)[0].astype(float))
+
+
+def test_format_2_regressors_keep_their_choices():
+    stored = objects_in(STORED / "2")
+    assert stored["searched"].degree_ == np.argmin(stored["searched"].loo_errors_) + 1 == 2
+    assert stored["sparse"].equation() == "y = 1 + 3 a b"
+
+
+def test_torch_files(folder):
     layer = PolynomialLinear(2, 1, **OPTIONS)
-    layer.load_state_dict(torch.load(FOLDER / "state_dict.pt"))
-    for each in (layer, torch.load(FOLDER / "module.pt", weights_only=False)):
+    layer.load_state_dict(torch.load(folder / "state_dict.pt"))
+    for each in (layer, torch.load(folder / "module.pt", weights_only=False)):
         each.double().update_standardization(X)
         assert_close(each(torch.from_numpy(X)).detach()[:, 0], 2 * STANDARDIZED.sum(axis=1) + 3)
 
 
 @pytest.mark.parametrize("backend", ["tensorflow", "torch", "jax"])
-def test_keras_file_in_a_fresh_process(backend, tmp_path):
+def test_keras_file_in_a_fresh_process(backend, folder, tmp_path):
     np.savez(tmp_path / "case", x=X.astype(np.float32), y=STANDARDIZED)
     run_python(
         f"""
@@ -55,7 +97,7 @@ def test_keras_file_in_a_fresh_process(backend, tmp_path):
             sys.modules["tensorflow"] = None
         import keras, numpy as np, polycore.adapters.keras
         x, y = np.load("case.npz").values()
-        model = keras.saving.load_model({str(FOLDER / "model.keras")!r})
+        model = keras.saving.load_model({str(folder / "model.keras")!r})
         np.testing.assert_allclose(model.predict(x), y, atol=1e-6)
         """,
         cwd=tmp_path,
@@ -64,13 +106,14 @@ def test_keras_file_in_a_fresh_process(backend, tmp_path):
 
 
 def test_a_newer_format_is_refused():
-    state = torch.load(FOLDER / "state_dict.pt")
+    state = torch.load(STORED / "1" / "state_dict.pt")
     state._metadata[""]["version"] = 99
-    config = keras.saving.load_model(FOLDER / "model.keras").layers[0].get_config()
+    config = keras.saving.load_model(STORED / "1" / "model.keras").layers[0].get_config()
     for load in (
         lambda: PolynomialLinear(2, 1, **OPTIONS).load_state_dict(state),
         lambda: PolynomialExpansion.from_config(config | {"format": 99}),
         lambda: Basis.__new__(Basis).__setstate__({"format": 99}),
+        lambda: Model.__new__(Model).__setstate__({"format": 99}),
     ):
         with pytest.raises(ValueError, match="upgrade polycore"):
             load()

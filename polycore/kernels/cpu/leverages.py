@@ -42,7 +42,7 @@ def nest(directions: np.ndarray, ends: np.ndarray, components: np.ndarray) -> Ne
     n_terms, rank = directions.shape
     padded = np.pad(directions, ((0, 0), (0, -rank % _GROUP)))
     groups = padded.reshape(n_terms, -1, _GROUP).swapaxes(0, 1)
-    lengths = n_terms - groups.any(axis=2)[:, ::-1].argmax(axis=1)
+    lengths = n_terms - abs(groups[:, ::-1]).max(axis=2).astype(bool).argmax(axis=1)
     tables = groups.reshape(len(groups), -1), lengths[None], ends[None], components
     return Nest(*(np.ascontiguousarray(table, np.float64) for table in tables))
 
