@@ -1,8 +1,9 @@
 """Derivatives by the inputs through the PyTorch layers, as users write them."""
 
 from collections.abc import Callable, Iterator
-from contextlib import suppress
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -39,8 +40,14 @@ def _linear(case: Case, outputs: int, device: str = "cpu") -> tuple[Any, dict[st
     }
 
 
-def _transformed(case: Case, transform: Callable[[Model], Model], ours: Any, plain: Any) -> Contest:
-    """Large cases also meet the compiled form of each rival that compiles."""
+def _transformed(
+    case: Case,
+    transform: Callable[[Model], Model],
+    ours: Any,
+    plain: dict[str, Model],
+    pick: Model = lambda result: result,
+) -> Contest:
+    """Large cases also meet each rival compiled, if it compiles. `pick` gives what is checked."""
     import torch
 
     x, calls = torch.from_numpy(case.points()).to(ours.means.device), {}
@@ -48,11 +55,13 @@ def _transformed(case: Case, transform: Callable[[Model], Model], ours: Any, pla
         calls[name] = partial(transform(model), x)
         if case.rows > 1000:
             torch.compiler.reset()
-            with suppress(torch._dynamo.exc.TorchDynamoException):
-                compiled = partial(torch.compile(transform(model), dynamic=False), x)
-                compiled()
-                calls[name.replace(" ", ".compile ")] = compiled
-    return _contest(partial(transform(ours), x), calls)
+            compiled = partial(torch.compile(transform(model), dynamic=False), x)
+            # A failure leaves torch.func broken on its thread.
+            with ThreadPoolExecutor(1) as throwaway:
+                if not throwaway.submit(compiled).exception():
+                    calls[name.replace(" ", ".compile ")] = compiled
+    picked = {name: partial(lambda call: pick(call()), call) for name, call in calls.items()}
+    return _contest(lambda own=transform(ours): pick(own(x)), picked)
 
 
 def jvp(case: Case) -> Contest:
@@ -61,9 +70,9 @@ def jvp(case: Case) -> Contest:
     v = torch.from_numpy(case.random(case.inputs, 1))
 
     def transform(model: Model) -> Model:
-        return lambda x: torch.func.jvp(model, (x,), (v,))[1]
+        return lambda x: torch.func.jvp(model, (x,), (v,))
 
-    return _transformed(case, transform, torch_layer(case), plain_forms(case))
+    return _transformed(case, transform, torch_layer(case), plain_forms(case), itemgetter(1))
 
 
 def per_row(case: Case, name: str, outputs: int = 1, device: str = "cpu") -> Contest:
