@@ -60,8 +60,12 @@ def _transformed(
             with ThreadPoolExecutor(1) as throwaway:
                 if not throwaway.submit(compiled).exception():
                     calls[name.replace(" ", ".compile ")] = compiled
-    picked = {name: partial(lambda call: pick(call()), call) for name, call in calls.items()}
-    return _contest(lambda own=transform(ours): pick(own(x)), picked)
+
+    def picked(call: Call) -> Call:
+        return lambda: pick(call())
+
+    own = picked(partial(transform(ours), x))
+    return _contest(own, {name: picked(call) for name, call in calls.items()})
 
 
 def jvp(case: Case) -> Contest:
