@@ -36,9 +36,16 @@ class NumpyPrimitives(lowered.Primitives):
         np.add.at(out, (..., index), values)
         return out
 
+    def add_runs(self, values, width):
+        return values.reshape(*values.shape[:-1], width, -1).sum(-1)
+
 
 any_primitives = st.builds(
-    NumpyPrimitives, st.just("float64"), st.sampled_from([None, 1, 10**3, 10**7]), st.booleans()
+    NumpyPrimitives,
+    st.just("float64"),
+    st.sampled_from([None, 1, 10**3, 10**7]),
+    st.booleans(),
+    st.booleans(),
 )
 
 
@@ -69,6 +76,11 @@ def test_every_call(case, primitives, orders, is_standardized):
     by_x = np.einsum("jabp,abp->abj", slopes, cotangent @ weights)
     assert_close(compute(Operand.X, weights, cotangent), by_x)
     assert_close(compute(Operand.X, None, cotangent @ weights), by_x)
+    if lowered.can_gather_gradient(plan):
+        call = Call(Operand.X, x, None, cotangent @ weights, directions)
+        assert_close(lowered.gather_gradient(primitives, plan, call, statistics), by_x)
+    else:
+        assert "terms" in options or plan.n_terms <= options.get("include_bias", 0)
 
 
 def test_a_deviation_whose_reciprocal_overflows():
@@ -98,7 +110,7 @@ def test_every_form_gives_the_terms_in_a_new_array(case, is_compiled):
 def operations_of(basis, rows, is_compiled=False):
     """How often each primitive is used."""
     primitives = mock.Mock(wraps=NumpyPrimitives("float64"), dtype="float64")
-    primitives.rows, primitives.is_compiled = rows, is_compiled
+    primitives.rows, primitives.is_compiled, primitives.is_brief = rows, is_compiled, False
     lowered.expand(primitives, basis.plan, sample((1, basis.n_features)))
     return Counter(call[0] for call in primitives.method_calls if call[0] != "alias")
 

@@ -11,6 +11,7 @@ import tensorflow as tf
 from polycore import Basis
 from polycore.adapters.keras import PolynomialExpansion
 from polycore.adapters.tensorflow import callback, expand, internals, operation
+from polycore.arrays import memory
 from polycore.arrays.spaces import HOST
 from tests import oracle
 from tests.oracle import assert_close
@@ -186,10 +187,19 @@ def test_kernels_equal_plain_operations(mode, wrap, kernel_calls):
         ("reverse over reverse", "xla"),
         ("forward over reverse", "xla"),
         ("batch jacobian over reverse", "xla"),
+        ("reverse over batch jacobian", "xla"),
     ],
 )
 def test_the_lowered_form_equals_plain_operations(mode, wrap):
     assert_close(CONTEXTS[wrap](MODES[mode](ours))(X), expected(mode))
+
+
+@pytest.mark.parametrize("most_inputs", [3, 4])
+def test_large_work_under_xla(most_inputs, monkeypatch):
+    monkeypatch.setattr(operation, "SMALLEST_SLICED_JOB", 0)
+    basis, x = Basis(4, most_inputs), sample((5, 4))
+    call = tf.function(reverse(reverse(lambda x: expand(x, basis))), None, False, True)
+    assert_close(call(x), call.python_function(tf.constant(x)))
 
 
 @pytest.mark.parametrize(
@@ -199,6 +209,12 @@ def test_the_lowered_form_equals_plain_operations(mode, wrap):
 def test_derivatives_from_outside_a_graph(mode, kernel_calls):
     assert_close(MODES[mode](graph(ours))(tf.constant(X)), expected(mode))
     assert highest_order(kernel_calls) >= mode.count(" over ") + 1
+
+
+@pytest.mark.parametrize("mode", ["forward", "forward over forward", "reverse"])
+def test_small_work_whose_slope_is_x_plus_x(mode):
+    squares = MODES[mode](lambda x: expand(x, Basis(3, 2, max_interaction=1)))
+    assert_close(graph(squares)(X), squares(tf.constant(X)))
 
 
 def test_more_directions_than_a_kernel_takes(monkeypatch, kernel_calls):
@@ -256,7 +272,7 @@ def test_a_traced_function_needs_lowered_to_be_compiled_later(kernel_calls):
 
 
 def test_kernels_run_in_fit_and_in_parallel_maps(monkeypatch, kernel_calls):
-    monkeypatch.setattr(operation, "SMALLEST_KERNEL_JOB", 2**13)
+    monkeypatch.setattr(operation, "SMALLEST_KERNEL_JOB", 2**15)
     x = sample((2100, 3), np.float32)
     model = keras.Sequential([keras.layers.Dense(3), PolynomialExpansion(3), keras.layers.Dense(1)])
     model.compile("sgd", "mse")
@@ -283,10 +299,28 @@ def test_the_output_is_not_copied(wrap, monkeypatch):
     assert [np.asarray(CONTEXTS[wrap](ours)(sample((5000, 3)))).ctypes.data] == addresses
 
 
+@pytest.mark.parametrize("wrap", ["eager", "any batch"])
+def test_a_large_output_is_reused_only_once_it_is_freed(wrap):
+    memory.release()
+    call, x = CONTEXTS[wrap](lambda x: expand(x, BASIS)), tf.constant(sample((30_000, 3)))
+    held = call(x)
+    address, view = np.asarray(held).ctypes.data, tf.reshape(held, [-1])
+    del held
+    other = call(x * 2)
+    assert_close(view.numpy().reshape(-1, 19), oracle.expand(x, degree=3))
+    del view
+    assert np.asarray(call(x)).ctypes.data == address != np.asarray(other).ctypes.data
+
+
 def test_with_an_accelerator_graphs_stay_off_the_host(monkeypatch, kernel_calls):
     monkeypatch.setattr(internals, "has_accelerator", lambda: True)
     assert_close(graph(reverse(ours))(X), expected("reverse"))
     assert not kernel_calls
+    # A branch would wait for the device.
+    traced = tf.function(reverse(ours), autograph=False).get_concrete_function(
+        tf.TensorSpec([4, 3])
+    )
+    assert not [op for op in traced.graph.get_operations() if op.type.endswith("If")]
 
 
 def test_large_integers_are_standardized_before_rounding():

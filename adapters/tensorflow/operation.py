@@ -15,9 +15,11 @@ from polycore.adapters.tensorflow.layout import Layout
 from polycore.derivatives import Call
 from polycore.kernels.interface import MOST_DIRECTIONS
 from polycore.statistics.precision import exceeds_float32
+from polycore.terms.plan import Plan
 
-# In a graph, a call into Python costs as much as this many terms of the lowered form.
-SMALLEST_KERNEL_JOB = 2**13
+# Work is counted in the values that the lowered form would gather and multiply. In a graph, a call
+# into Python costs as much as the first; beyond the second, XLA's slices beat its gathers.
+SMALLEST_KERNEL_JOB, SMALLEST_SLICED_JOB = 2**15, 2**17
 _gradient_numbers = itertools.count()
 
 
@@ -72,18 +74,20 @@ def _suits_kernels(layout: Layout, inputs: Sequence[tf.Tensor]) -> bool:
     return not layout.is_forced and len(layout.unpack(inputs)[0].directions) <= MOST_DIRECTIONS
 
 
-def _lower(layout: Layout, inputs: Sequence[tf.Tensor], is_wide: bool) -> tf.Tensor:
+def _lower(
+    layout: Layout, inputs: Sequence[tf.Tensor], is_narrow: bool = False, is_brief: bool = False
+) -> tf.Tensor:
+    """Statistics get float64, which serves them all. To look at them would be to wait for a GPU."""
     dtype = inputs[0].dtype
-    return native.compute(
-        layout, inputs, tf.float64 if is_wide or dtype.size == 8 else tf.float32, dtype
-    )
+    is_wide = dtype == tf.float64 or (layout.has_statistics and not is_narrow)
+    return native.compute(layout, inputs, tf.float64 if is_wide else tf.float32, dtype, is_brief)
 
 
 def _eager_value(layout: Layout, inputs: Sequence[tf.Tensor]) -> tf.Tensor:
     is_on_host = not internals.has_accelerator() or "CPU" in inputs[0].device
     if is_on_host and _suits_kernels(layout, inputs):
         return callback.run_eagerly(layout, inputs)
-    return _lower(layout, inputs, layout.has_statistics)  # to choose would be to wait for the GPU
+    return _lower(layout, inputs)
 
 
 def _graph_value(layout: Layout, inputs: Sequence[tf.Tensor]) -> tf.Tensor:
@@ -96,11 +100,7 @@ def _graph_value(layout: Layout, inputs: Sequence[tf.Tensor]) -> tf.Tensor:
         return result, lambda upstream: _gradients(layout, inputs, upstream)
 
     # A saved gradient cannot have a custom gradient of its own.
-    return (
-        _lower(layout, inputs, layout.has_statistics)
-        if internals.is_exporting()
-        else operation(*inputs)
-    )
+    return _lower(layout, inputs) if internals.is_exporting() else operation(*inputs)
 
 
 def _gradients(
@@ -109,27 +109,39 @@ def _gradients(
     return [*_backward(layout, inputs, upstream), *[None] * (2 * layout.has_statistics)]
 
 
+def _is_below(work: int, plan: Plan, x: tf.Tensor) -> bool | tf.Tensor:
+    """Whether x makes less work: a tensor, unless that is known while tracing."""
+    most_rows = work // max(plan.n_terms * (plan.options.most_inputs + 1), 1)
+    if x.shape[0] is not None:
+        return x.shape[0] < most_rows
+    return most_rows > 1 and tf.size(x, tf.int64) < most_rows * plan.n_features
+
+
 def _choose(layout: Layout, inputs: Sequence[tf.Tensor]) -> tf.Tensor:
     """A graph that chooses its way from the sizes and the statistics that it is given."""
     x, lower = inputs[0], partial(_lower, layout, inputs)
-    if (
-        internals.is_compiling()
-        or internals.has_accelerator()
-        or not _suits_kernels(layout, inputs)
-    ):
-        if not layout.has_statistics or x.dtype == tf.float64:
-            return lower(False)
-        is_wide = tf.reduce_any(exceeds_float32(*inputs[-2:]))
-        return tf.cond(is_wide, partial(lower, True), partial(lower, False))
-    # For so little work, float64 costs less than finding out whether it is needed.
-    small = partial(lower, layout.has_statistics)
-    fewest = SMALLEST_KERNEL_JOB * layout.plan.n_features // max(layout.plan.n_terms, 1)
-    if x.shape.is_fully_defined() and x.shape.num_elements() < fewest:
-        return small()
+    brief = partial(lower, is_brief=True)
+    if internals.is_compiling():
+        is_brief = _is_below(SMALLEST_SLICED_JOB, layout.plan, x)
+        # XLA knows the size, and drops the other side. It could not differentiate a branch.
+        is_known = isinstance(is_brief, bool)
+        return lower(is_brief=is_brief) if is_known else tf.where(is_brief, brief(), lower())
+    if layout.is_forced and layout.has_statistics and x.dtype != tf.float64:
+        # Converting to TFLite freezes the statistics, and drops the branch that they do not take.
+        return tf.cond(tf.reduce_any(exceeds_float32(*inputs[-2:])), lower, partial(lower, True))
+    if internals.has_accelerator() or not _suits_kernels(layout, inputs):
+        return lower()
     kernel = partial(callback.add_node, layout, inputs, _gradient_name(layout))
-    if x.shape.is_fully_defined():
-        small = kernel  # still in a branch: a tape ignores the gradient of a node that is copied
-    return tf.cond(tf.size(x, tf.int64) < fewest, small, kernel)
+    is_brief = _is_below(SMALLEST_KERNEL_JOB, layout.plan, x)
+    if is_brief is False:  # still in a branch: a tape ignores the gradient of a node that is copied
+        return tf.cond(tf.size(x) < 0, kernel, kernel)
+
+    def brief_branch() -> tf.Tensor:
+        # Where a branch adds its own input to itself, Grappler puts the 2 in the other branch, and
+        # the result is an empty tensor. An operation that it keeps must come between.
+        return _lower(layout, [tf.ensure_shape(t, t.shape) for t in inputs], is_brief=True)
+
+    return brief() if is_brief is True else tf.cond(is_brief, brief_branch, kernel)
 
 
 @cache

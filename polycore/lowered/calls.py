@@ -10,7 +10,7 @@ import numpy as np
 from polycore.derivatives import Call, Operand
 from polycore.kernels.interface import Array, Direction
 from polycore.lowered import factors, products
-from polycore.lowered.planes import PlaneColumns, factor_planes
+from polycore.lowered.planes import PlaneColumns, Planes, factor_planes
 from polycore.lowered.primitives import Primitives
 from polycore.terms.plan import Plan
 
@@ -83,6 +83,13 @@ def _input_columns(plan: Plan) -> np.ndarray:
     return np.ascontiguousarray(plan.inputs)
 
 
+def _slots_and_slopes(
+    primitives: Primitives, plan: Plan, x: Array, directions: Sequence[Direction]
+) -> list[Planes]:
+    found = factor_planes(primitives, plan, factors.mapped(primitives, plan, x), directions, 1)
+    return [PlaneColumns(primitives).with_ones(each) for each in found]
+
+
 def _pull_back(
     primitives: Primitives, plan: Plan, x: Array, directions: Sequence[Direction], cotangent: Array
 ) -> Array:
@@ -90,8 +97,8 @@ def _pull_back(
     n_inputs = len(plan.inputs)
     if plan.derived(_is_constant):
         return primitives.ones_like(x) * 0.0
-    t, columns = factors.mapped(primitives, plan, x), PlaneColumns(primitives)
-    slots, slopes = map(columns.with_ones, factor_planes(primitives, plan, t, directions, 1))
+    columns = PlaneColumns(primitives)
+    slots, slopes = _slots_and_slopes(primitives, plan, x, directions)
     indices, shares = plan.derived(products.factor_slots), []
     taken = [columns.take(slots, index) for index in indices]
     for at, (index, owners) in enumerate(zip(indices, plan.derived(_owners), strict=True)):
@@ -103,3 +110,37 @@ def _pull_back(
     if n_inputs < plan.n_features:
         return primitives.add_at(by_x, plan.derived(_input_columns), plan.n_features)
     return by_x
+
+
+def _shares(plan: Plan) -> tuple[np.ndarray, ...] | None:
+    """For every factor of every term, input by input: the term, its slot, and the others' slots."""
+    if plan.derived(_is_constant):
+        return None
+    slots, owners = np.array(plan.derived(products.factor_slots)), np.array(plan.derived(_owners))
+    places, terms = np.nonzero(owners < len(plan.inputs))
+    if len(plan.inputs) < plan.n_features or np.ptp(np.bincount(owners[places, terms])):
+        return None
+    order = np.argsort(owners[places, terms], kind="stable")
+    places, terms = places[order], terms[order]
+    return terms, *(slots[places - shift, terms] for shift in range(len(slots)))
+
+
+def can_gather_gradient(plan: Plan) -> bool:
+    """Whether every input is in equally many terms, as it is unless the terms were listed."""
+    return plan.derived(_shares) is not None
+
+
+def gather_gradient(
+    primitives: Primitives, plan: Plan, call: Call, statistics: MeansAndStds | None = None
+) -> Array:
+    """`compute` for a gradient of the terms by x, in few operations and with no scatter."""
+    shares, columns = plan.derived(_shares), PlaneColumns(primitives)
+    assert shares is not None
+    terms, own, *others = shares
+    slots, slopes = _slots_and_slopes(primitives, plan, call.x, call.directions)
+    planes = reduce(mul, [columns.take(slots, each) for each in others], columns.take(slopes, own))
+    cotangent = primitives.take(call.cotangent, terms)
+    if statistics is not None:
+        cotangent = cotangent / primitives.take(primitives.divisor(statistics[1]), terms)
+    share = planes.plane(2 ** len(call.directions) - 1) * cotangent
+    return factors.chain_factor(primitives, plan, primitives.add_runs(share, plan.n_features), 1)

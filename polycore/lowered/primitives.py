@@ -16,12 +16,13 @@ class Primitives(ABC):
     Its arrays also need `+`, `-`, `*` and `/`, which broadcast, with an array or a Python float on
     the right. A NumPy table that is passed in lives as long as its plan, and never changes.
 
-    `rows` and `is_compiled` choose among forms that differ only in cost and in rounding.
+    The fields after `dtype` choose among forms that differ only in cost and in rounding.
     """
 
     dtype: str  # of every float array: "float32" or "float64"
     rows: int | None = None  # None where a graph leaves it open
     is_compiled: bool = False  # whether a compiler will fuse the operations
+    is_brief: bool = False  # whether the work is so little that only their number counts
 
     @abstractmethod
     def constant(self, table: np.ndarray) -> Array:
@@ -66,4 +67,8 @@ class Primitives(ABC):
 
         Only the gradient by x needs it.
         """
+        raise NotImplementedError
+
+    def add_runs(self, values: Array, width: int) -> Array:
+        """Adds up each of `width` equal runs of columns. Only `gather_gradient` needs it."""
         raise NotImplementedError

@@ -152,6 +152,8 @@ def _cheapest(plan: Plan, row_bits: int, is_compiled: bool, keeps_inputs_apart: 
 
 def cheapest_form(primitives: Primitives, plan: Plan, keeps_inputs_apart: bool = False) -> Form:
     """With `keeps_inputs_apart`, products go in the kernels' order: their sides share no input."""
+    if primitives.is_brief:
+        return plan.derived(_cheapest, 0, False, keeps_inputs_apart)
     rows = _USUAL_ROWS if primitives.rows is None else primitives.rows
     rows = _COMPILED_ROWS if primitives.is_compiled else rows
     return plan.derived(_cheapest, rows.bit_length(), primitives.is_compiled, keeps_inputs_apart)
