@@ -12,6 +12,7 @@ from keras import layers, ops
 
 import polycore
 from polycore.adapters.keras import PolynomialExpansion, backends
+from polycore.arrays.spaces import HOST
 from tests import oracle
 from tests.oracle import assert_close
 from tests.strategies import sample
@@ -290,7 +291,7 @@ def test_weights_of_another_basis_are_refused(options, tmp_path):
 
 def test_weights_of_another_size_are_refused(tmp_path):
     model = model_of(PolynomialExpansion(2))
-    for way in ("layer", "file"):
+    for way in ("layer", "model", "file"):
         write = ways_in(model, tmp_path)[way]
         assert_refused(model, lambda write=write: write(weights_for(X[:, :1], 3)), "shape")
 
@@ -373,11 +374,47 @@ def test_a_far_domain_refuses_an_input_that_keras_would_narrow(keep_64_bits):
         layer = PolynomialExpansion(1, domain=polycore.domain_of(SECONDS))
         return model_of(layer, "float64").predict(SECONDS, verbose=0)
 
-    if HAS_FLOAT64:  # else the input is float32 after all
-        with pytest.raises(ValueError, match="set_floatx"):
-            predict()
+    with pytest.raises(ValueError, match="set_floatx"):
+        predict()
     keep_64_bits()
     assert_close(predict()[:, 0], np.linspace(-1, 1, 600), "f")
+
+
+@pytest.mark.parametrize(
+    "x",
+    [
+        SECONDS,
+        np.int64(SECONDS) + 1_700_000_000_000,
+        pl.DataFrame({"when": np.int64(SECONDS[:, 0] * 1000).astype("M8[ms]")}),
+    ],
+    ids=["s", "ms", "frame"],
+)
+def test_timestamps_given_to_the_layer_itself_are_served_or_refused(x):
+    layer = PolynomialExpansion(1, domain=polycore.domain_of(x))
+    if HAS_FLOAT64:
+        assert_close(ops.convert_to_numpy(layer(x))[:, 0], np.linspace(-1, 1, 600), "f")
+    else:
+        with pytest.raises(ValueError, match="JAX_ENABLE_X64=1"):
+            layer(x)
+
+
+def test_long_integers_given_to_the_layer_itself_do_not_wrap():
+    assert_close(ops.convert_to_numpy(PolynomialExpansion(1)(np.int64([[10**12]]))), [[1e12]], "f")
+
+
+def test_q_norm_is_kept_in_the_config():
+    layer = PolynomialExpansion.from_config(PolynomialExpansion(4, q_norm=0.5).get_config())
+    assert_close(ops.convert_to_numpy(layer(X)), oracle.expand(X, degree=4, q_norm=0.5), "f")
+
+
+def test_large_work_runs_the_kernels_in_fit(monkeypatch):
+    ran, pull_back = [], HOST.kernels.pull_back
+    monkeypatch.setattr(HOST.kernels, "pull_back", lambda *given: ran.append(pull_back(*given)))
+    x = sample((5000, 3), np.float32)
+    model = keras.Sequential([layers.Dense(3), PolynomialExpansion(3), layers.Dense(1)])
+    model.compile("sgd", "mse")
+    model.fit(x, x[:, 0], batch_size=len(x), verbose=0)
+    assert ran
 
 
 def test_narrowing_is_judged_by_its_effect_on_the_terms():

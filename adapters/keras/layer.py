@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from polycore.adapters.keras import backends, weights
-from polycore.adapters.keras.narrowing import ModelInputs, Needs, WorstRows
+from polycore.adapters.keras.narrowing import ModelInputs, Needs, WorstRows, unspoiled
 from polycore.arrays import tables
 from polycore.arrays.checks import check_points
 from polycore.arrays.dtypes import operand_dtype
@@ -166,6 +166,8 @@ class PolynomialExpansion(keras.layers.Layer):
     def __call__(self, x: Array, *args: Any, **kwargs: Any) -> Array:
         if isinstance(x, np.ndarray) or hasattr(x, "columns"):
             x = _as_numbers(x)  # Keras would drop a mask, and read times as ticks
+            if x.itemsize == 8:
+                x = unspoiled(x, self.basis if self.built else self._basis_for(x.shape))
         return super().__call__(x, *args, **kwargs)
 
     def call(self, x: Array) -> Array:

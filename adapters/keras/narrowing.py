@@ -7,15 +7,18 @@ long integers, and an `Input` is float32 by default. The layer cannot tell after
 from typing import NamedTuple
 
 import numpy as np
+from keras import ops
 
 from polycore.adapters.keras import backends
 from polycore.arrays.dtypes import HALVES
 from polycore.basis import Basis
+from polycore.kernels.interface import Array
 from polycore.statistics.moments import Moments
 from polycore.statistics.precision import MOST_LOSS, domain_exceeds_float32
 
 _TOLERANCE = 2.0 ** (MOST_LOSS - 24)  # in deviations of a term
 _SHORT_INTEGERS = {"int64": "int32", "uint64": "uint32"}
+_WIDER = {"float32": "float64"} | {short: long for long, short in _SHORT_INTEGERS.items()}
 
 
 class Needs(NamedTuple):
@@ -63,8 +66,23 @@ class ModelInputs:
         self.dtypes[dtype] = _needs_of_domain(basis, dtype)
 
     def check(self, dtype: str) -> None:
-        if dtype in self.dtypes:
-            self.dtypes[dtype].check(dtype)
+        declared = dtype
+        if dtype not in self.dtypes and backends.widest_float() == "float32":
+            declared = _WIDER.get(dtype, dtype)  # the backend has overruled the Input
+        if declared in self.dtypes:
+            self.dtypes[declared].check(dtype)
+
+
+def unspoiled(x: np.ndarray, basis: Basis) -> Array:
+    """A 64-bit array that is given to the layer itself, in a form that Keras leaves alone."""
+    if backends.widest_float() == "float64":
+        return ops.convert_to_tensor(x, x.dtype.name)
+    if basis.plan.derived(domain_exceeds_float32, MOST_LOSS):
+        raise ValueError(
+            f"x has dtype {x.dtype}, and float32 would lose its place in a domain so far from 0. "
+            f"Subtract an offset from both, or {backends.GET_FLOAT64}"
+        )
+    return x.astype(np.float32)  # long integers would wrap
 
 
 def _narrowed(rows: np.ndarray, dtype: str) -> np.ndarray:

@@ -17,13 +17,12 @@ from polycore.statistics.running import Running
 class _Weight(keras.Variable):
     """A model's `set_weights` passes the layer by, so each weight reports what it is given."""
 
-    report: Callable[[str, ArrayLike], None]
+    report: Callable[[str, ArrayLike], bool]  # whether to take the value now
 
     def assign(self, value: Array) -> Array:
         # Tensors come from Keras's training loops, and reading them would wait for the device.
-        if not (ops.is_tensor(value) or isinstance(value, keras.Variable)):
-            self.report(self.name, value)
-        return self.overwrite(value)
+        is_tensor = ops.is_tensor(value) or isinstance(value, keras.Variable)
+        return self.overwrite(value) if is_tensor or self.report(self.name, value) else value
 
     def overwrite(self, value: Array) -> Array:
         with np.errstate(over="ignore"):
@@ -70,20 +69,20 @@ class RunningWeights:
         for variable, array in zip(self.variables, arrays, strict=True):
             variable.overwrite(array.astype(self._dtype))
 
-    def _notice(self, name: str, value: ArrayLike) -> None:
+    def _notice(self, name: str, value: ArrayLike) -> bool:
         """Keras sets the count first. Then the four are checked together, and else each alone."""
         if name == "count" or name in self._assigned or not self._assigned:
             self._before, self._assigned = self.read(), {}
         self._assigned[name] = value
         if "count" in self._assigned and len(self._assigned) < len(self.variables):
-            return
+            return name != "count"  # which waits, since Keras may yet refuse the others' shape
         arrays = dict(zip(Running._fields, self._before, strict=True)) | self._assigned
-        self._assigned = {}
         try:
-            self._accept(arrays.values())
+            self._overwrite(self._accept(arrays.values()))
         except ValueError:
             self._overwrite(self._before)
             raise
+        return False
 
 
 def checked(n_terms: int, dtype: str, arrays: Iterable[ArrayLike]) -> Running:
