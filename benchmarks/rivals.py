@@ -109,11 +109,11 @@ def torch_forms(case: Case, compile: bool = True, device: str = "cpu") -> dict[s
     return forms
 
 
-def jax_forms(case: Case) -> dict[str, Form]:
+def jax_forms(case: Case, x64: bool = True) -> dict[str, Form]:
     import jax
     import jax.numpy as jnp
 
-    jax.config.update("jax_enable_x64", True)
+    jax.config.update("jax_enable_x64", x64)
     library = Library(
         np.asarray,
         lambda x, index: x[..., index],

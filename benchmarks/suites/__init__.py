@@ -16,6 +16,7 @@ PAGES = {
             "torch",
             "derivatives",
             "keras",
+            "keras_jax",
             "jax",
             "lowered",
             "sklearn",

@@ -1,5 +1,6 @@
 """The Keras layer on TensorFlow."""
 
+import os
 from functools import partial
 from typing import Any
 
@@ -10,10 +11,20 @@ from benchmarks.tables import Race
 from benchmarks.timing import Call, Contest
 
 
+def use_backend(name: str) -> None:
+    """Keras chooses at import, so each backend has a suite, and with it a process."""
+    os.environ["KERAS_BACKEND"] = name
+    import keras
+
+    if keras.backend.backend() != name:
+        raise RuntimeError(f"Keras was imported on {keras.backend.backend()}, expected {name}")
+
+
 def keras_call(
     case: Case, with_gradient: bool = False, xla: tuple[bool, ...] = (False, True)
 ) -> Contest:
     """Ours runs in the first mode of `xla`, the rivals in each. The batch size is left open."""
+    use_backend("tensorflow")
     import tensorflow as tf
 
     from polycore.adapters.keras import PolynomialExpansion
@@ -44,7 +55,7 @@ def keras_call(
     return Contest(call(layer, xla[0]), calls, first_terms(case, x))
 
 
-def keras_fit(case: Case) -> Contest:
+def fit_contest(case: Case, forms: dict[str, rivals.Form]) -> Contest:
     """One epoch of 200 batches."""
     import keras
 
@@ -59,21 +70,37 @@ def keras_fit(case: Case) -> Contest:
         model.compile("adam", "mse")
         return partial(model.fit, x, x[:, 0], batch_size=case.rows, verbose=0)
 
-    forms = rivals.tensorflow_forms(case).items()
-    calls = {name: call(keras.layers.Lambda(form, (len(case.terms),))) for name, form in forms}
+    shape = (len(case.terms),)
+    calls = {name: call(keras.layers.Lambda(form, shape)) for name, form in forms.items()}
     return Contest(call(PolynomialExpansion(**case.options)), calls, None)
 
 
+def keras_fit(case: Case) -> Contest:
+    use_backend("tensorflow")
+    return fit_contest(case, rivals.tensorflow_forms(case))
+
+
 BATCHES = [Case(32, 4, 3), Case(256, 10, 2)]
+STANDARDIZES = "The layer also standardizes by its weights, which the plain forms do not."
 keras_step = partial(keras_call, with_gradient=True)
 
 TITLE = "Keras on TensorFlow"
 TABLES = [
-    Race("Forward, large", keras_call, USUAL[:2], 3),
+    Race("Forward, large", keras_call, USUAL[:2], 1),
     Race("Forward and gradient, large", keras_step, USUAL, 6, bar="Keras forward + gradient"),
-    Race("Forward and gradient, small", partial(keras_step, xla=(False,)), BATCHES, 1),
     Race(
-        "Forward and gradient under XLA", partial(keras_step, xla=(True,)), BATCHES + USUAL[:1], 1
+        "Forward and gradient, small",
+        partial(keras_step, xla=(False,)),
+        BATCHES,
+        1,
+        note=STANDARDIZES,
+    ),
+    Race(
+        "Forward and gradient under XLA",
+        partial(keras_step, xla=(True,)),
+        BATCHES + USUAL[:1],
+        1,
+        note=STANDARDIZES,
     ),
     Race("`model.fit`, 200 batches", keras_fit, BATCHES[:1], 1),
 ]
