@@ -91,7 +91,7 @@ def _vanishes(terms: Terms) -> bool:
     degree = plan.options.highest
     for each in directions:
         degree -= each.order
-    return degree < 0 or not len(plan.inputs)
+    return degree < 0 or not (len(plan.inputs) and plan.n_terms)
 
 
 def expand(space: Space, terms: Terms, out: Array | None = None) -> Array:

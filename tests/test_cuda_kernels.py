@@ -86,6 +86,7 @@ def test_every_sweep_along_directions(
         (3, {"degree": 5, "family": "hermite"}, [1, 1, 1]),
         (2, {"terms": [(0,) * 4 + (1,) * 4, (0,) * 7, (1,)]}, [1] * 6),
         (1, {"degree": 12, "family": "chebyshev", "domain": (-3, 3)}, [9]),
+        (3, {"degree": (5, 5), "interaction_only": True}, [2]),  # no terms
     ],
 )
 def test_directions_through_helpers_and_to_high_orders(interface, d, options, orders):
