@@ -2,6 +2,7 @@ import os
 
 import pytest
 from hypothesis import HealthCheck, Phase, settings
+from hypothesis.internal.conjecture import providers
 
 from tests.devices import IS_SIMULATED
 from tests.interfaces import INTERFACES, NEED_A_GPU
@@ -16,6 +17,8 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+# Hypothesis also draws the constants of whichever modules are loaded, which varies from run to run.
+providers.is_local_module_file = lambda path: False
 
 
 def pytest_addoption(parser):
