@@ -482,3 +482,14 @@ def test_an_export_keeps_integers_out_of_float64_where_it_can(tmp_path):
             any(op.type == "Mul" and op.outputs[0].dtype == tf.float64 for op in operations)
             == is_wide
         )
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, tf.function], ids=["eager", "graph"])
+def test_a_large_output_is_pooled_and_safe_while_any_tensor_shares_it(wrap, monkeypatch):
+    monkeypatch.setattr(memory, "_pool", memory._Pool())
+    monkeypatch.setattr(memory, "_TICK", 30)  # so that nothing expires on a busy machine
+    terms_of, x = wrap(lambda x: expand(x, BASIS)), tf.fill((80_000, 3), 2.0)
+    shared = tf.reshape(terms_of(x), [-1])
+    terms_of(x + 1)
+    assert memory.empty((80_000, 19), np.float32)[-1, -1] == 27
+    assert shared[-1] == 8
