@@ -44,12 +44,12 @@ def _checked(space: Space, terms: Terms) -> Terms:
         return terms if len(shape) == 2 else Terms(plan, rows(x), statistics)
     if len(directions) > MOST_DIRECTIONS:
         raise ValueError(f"got {len(directions)} directions, expected at most {MOST_DIRECTIONS}")
-    matrices = []
-    for vectors, order in directions:
-        matrix = _operand(space, "the direction", vectors, tuple(shape), x)
+    matrices: tuple[Direction, ...] = ()
+    for each in directions:
+        matrix = _operand(space, "the direction", each.vectors, tuple(shape), x)
         if len(shape) != 2:
-            matrices.append(Direction(matrix, order))
-    return Terms(plan, rows(x), statistics, tuple(matrices)) if matrices else terms
+            matrices += (Direction(matrix, each.order),)
+    return Terms(plan, rows(x), statistics, matrices) if matrices else terms
 
 
 def _check_statistics(space: Space, statistics: Statistics, size: int) -> None:

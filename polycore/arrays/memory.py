@@ -21,7 +21,7 @@ from polycore.kernels.cpu import forks
 
 LARGE_BYTES = 2**22
 MOST_KEPT_BYTES = 2**28
-_FEW_ITEMS = LARGE_BYTES // 16  # too few to be large in any dtype
+FEW_ITEMS = LARGE_BYTES // 16  # too few to be large in any dtype
 ALIGNMENT = 64  # a cache line; TensorFlow copies an array that starts anywhere else
 _HUGE_PAGE = 2**21
 # Seconds. A buffer that lies unused for a whole tick is offered to the system. To do that at once
@@ -33,7 +33,7 @@ _KEPT_TICKS = 15
 def empty(shape: tuple[int, ...], dtype: DTypeLike, order: Literal["C", "F"] = "C") -> np.ndarray:
     """`np.empty` for numbers. A result of `LARGE_BYTES` or more starts on a cache line."""
     count = math.prod(shape)
-    if count < _FEW_ITEMS or (size := count * np.dtype(dtype).itemsize) < LARGE_BYTES:
+    if count < FEW_ITEMS or (size := count * np.dtype(dtype).itemsize) < LARGE_BYTES:
         return np.empty(shape, dtype, order)
     return np.ndarray(shape, dtype, _bytes(size), order=order)
 

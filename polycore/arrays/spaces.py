@@ -1,5 +1,6 @@
 """Where arrays live. A space allocates one library's arrays on one device, and has its kernels."""
 
+import math
 from typing import Protocol
 
 import numpy as np
@@ -37,6 +38,8 @@ class HostSpace:
     kernels: Kernels = CPU_KERNELS
 
     def empty(self, shape: tuple[int, ...], like: np.ndarray) -> np.ndarray:
+        if math.prod(shape) < memory.FEW_ITEMS:  # as below, with one call less for a single row
+            return np.empty(shape, like.dtype)
         return memory.empty(shape, like.dtype)
 
     def broadcast(self, array: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:

@@ -33,10 +33,12 @@ class CpuKernels:
 
     def expand(self, terms: Terms, out: np.ndarray, watch: np.ndarray = _NO_WATCH) -> None:
         """For `watch`, see `sweeps.expand`."""
-        x = terms.x
-        row_stride, column_stride = out.strides
-        order = "F" if row_stride < column_stride else "C" if x.flags.c_contiguous else ""
-        sweep = _EXPAND if out.nbytes < STREAMED_BYTES else _STREAM[streamed_order(out)]
+        x, sweep, order = terms.x, _EXPAND, ""
+        if len(x) > 1:  # a single row has no layout
+            row_stride, column_stride = out.strides
+            order = "F" if row_stride < column_stride else "C" if x.flags.c_contiguous else ""
+            if out.nbytes >= STREAMED_BYTES:
+                sweep = _STREAM[streamed_order(out)]
         build, scaling = _prepare(sweep, terms, 0, order)
         build.run(scaling, terms.directions, (x, out, watch))
 
@@ -110,7 +112,7 @@ def _build(
     values += outputs + sweep.has_state * (3 * plan.n_terms + 2)
     passes = sweep.passes * max(outputs, 1) + 2 * (planes.subsets - 1)
     staged = staged_values(plan.n_terms) if sweep is _STREAM["C"] else 0
-    cost = RowCost(passes, values + staged, order, sweep.has_state, staged)
+    cost = RowCost(passes, values + staged, order, sweep.has_state, staged, sweep is not _EVALUATE)
     dtype = np.dtype(np.float64 if is_double else np.float32)
     rows = tile_rows(plan, cost, dtype.itemsize, 2 ** (row_bits - 1))
     if rows == 1 and sweep.function is sweeps.expand:  # only tiles are streamed
