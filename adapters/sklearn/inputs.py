@@ -45,7 +45,7 @@ def read_matrix(origin: Origin, keeps_sparse_frames: bool = True, least_rows: in
     source: Any = origin.source
     if keeps_sparse_frames and _is_sparse_frame(source):
         source = source.sparse.to_coo().tocsr()
-    if least_rows and nw.dependencies.is_into_dataframe(source) and not len(source):
+    if least_rows and _is_frame(source) and not len(source):
         table = Table(np.empty(source.shape), {}, origin)  # whose types are only guesses
     elif not issparse(source):
         table = tables.read(origin)
@@ -58,6 +58,11 @@ def read_matrix(origin: Origin, keeps_sparse_frames: bool = True, least_rows: in
         checks = {"ensure_all_finite": False, "ensure_min_samples": least_rows}
         check_array(table.values, accept_sparse=True, dtype=None, input_name="X", **checks)
     return table
+
+
+def _is_frame(source: object) -> bool:
+    # For an array, narwhals tries every library and plugin, which shows in a small fit.
+    return type(source) is not np.ndarray and nw.dependencies.is_into_dataframe(source)
 
 
 def _is_sparse_frame(frame: Any) -> bool:
@@ -89,7 +94,7 @@ def record_kinds(estimator: BaseEstimator, kinds: dict[int, str]) -> None:
 
 
 def _with_names(x: Table) -> object:
-    return x.origin.source if nw.dependencies.is_into_dataframe(x.origin.source) else x.values
+    return x.origin.source if _is_frame(x.origin.source) else x.values
 
 
 def new_rows(estimator: BaseEstimator, X: Any) -> Any:

@@ -76,29 +76,33 @@ def _standard_errors(case: Case) -> Contest:
     )
 
 
-def _first(
-    ask: Callable[[PolynomialRegressor, np.ndarray], object], case: Case, **options: float
-) -> float:
-    """The time of a first call, each on a model that is fresh from its pickle."""
-    x, y = _data(case)
-    stored = pickle.dumps(PolynomialRegressor(case.degree, alpha=1, **options).fit(x, y))
+def _first_call(model: PolynomialRegressor, x: np.ndarray, ask: Callable[..., object]) -> float:
+    """Each call gets a model that is fresh from its pickle."""
+    stored = pickle.dumps(model.fit(x, np.cos(np.arange(len(x)))))
     return _seconds(lambda: ask(pickle.loads(stored), x))
 
 
 def _growth() -> Iterator[Row]:
-    def coef(inputs: int, degree: int) -> float:
-        return _first(lambda model, _: model.coef_, Case(20, inputs, degree))
+    def coef(degree: int, x: np.ndarray) -> float:
+        return _first_call(PolynomialRegressor(degree), x, lambda model, _: model.coef_)
+
+    def by_inputs(inputs: int) -> float:
+        return coef(1, _data(Case(20, inputs, 1))[0])
+
+    def by_degree(degree: int) -> float:
+        return coef(degree, np.cos(np.linspace(0, np.pi, 2 * degree))[:, None])
 
     def gradient(inputs: int) -> float:
-        return _first(PolynomialRegressor.gradient, Case(20, inputs, 3), max_interaction=1)
+        model = PolynomialRegressor(3, max_interaction=1)
+        return _first_call(model, _data(Case(20, inputs, 3))[0], PolynomialRegressor.gradient)
 
     def jacobian(inputs: int) -> float:
         basis = Basis(inputs, terms=[(0, 1), (2, 2)])
         return _seconds(partial(basis.jacobian, _data(Case(2000, inputs, 2))[0]))
 
     for name, call, size, most in [
-        ("`coef_`, degree 1, by inputs", lambda inputs: coef(inputs, 1), 2000, 20),
-        ("`coef_`, one input, by degree", partial(coef, 1), 30, 100),
+        ("`coef_`, degree 1, by inputs", by_inputs, 2000, 20),
+        ("`coef_`, one input, by degree", by_degree, 30, 100),
         ("first `gradient`, pure powers to degree 3, by inputs", gradient, 100, 20),
         ("`jacobian` of two terms on 2,000 rows, by inputs", jacobian, 100, 40),
     ]:

@@ -67,11 +67,15 @@ def _spread(terms: Basis, doubled: Basis, sums: np.ndarray) -> np.ndarray:
     words = np.random.default_rng(0).integers(-(2**63), 2**63, terms.n_features)
     known, powers = doubled.powers @ words, terms.powers
     order = np.argsort(known)
-    known, sums, blocks = known[order], sums[order], []
-    for block in np.array_split(powers, min(len(powers) ** 2 // _BLOCK_ENTRIES + 1, len(powers))):
-        entries, keys, shares = _products(block, powers, words, terms.options.family)
-        blocks.append(np.bincount(entries, shares * sums[np.searchsorted(known, keys)]))
-    return np.concatenate(blocks).reshape(len(powers), -1)
+    known, sums, count = known[order], sums[order], len(powers)
+    gram, step = np.empty((count, count)), _BLOCK_ENTRIES // count + 1
+    for start in range(0, count, step):
+        block = powers[start : start + step]
+        entries, keys, shares = _products(block, powers[start:], words, terms.options.family)
+        upper = np.bincount(entries, shares * sums[np.searchsorted(known, keys)])
+        gram[start : start + step, start:] = upper = upper.reshape(len(block), -1)
+        gram[start:, start : start + step] = upper.T
+    return gram
 
 
 def _products(
