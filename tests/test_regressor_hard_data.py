@@ -9,7 +9,7 @@ from numpy.testing import assert_allclose
 
 from polycore import Basis
 from polycore.adapters.sklearn import CoefficientWarning, PolynomialRegressor
-from polycore.fitting import exact, rewriting
+from polycore.fitting import evaluation, exact, rewriting
 from polycore.fitting.model import Model
 from tests import oracle, rational
 from tests.strategies import sample
@@ -28,8 +28,13 @@ def no_exact_route(monkeypatch):
     monkeypatch.setattr(exact, "solve", lambda *_: pytest.fail("ordinary data took the slow route"))
 
 
+@pytest.fixture(params=[0, 12], ids=["reverse sweeps", "mapped weights"])
+def each_way_to_derivatives(request, monkeypatch):
+    monkeypatch.setattr(evaluation, "_FEW_INPUTS", request.param)
+
+
 @pytest.mark.parametrize("n", [13, 100_000])
-def test_a_calibration_curve_is_right_at_its_low_end(n, no_exact_route):
+def test_a_calibration_curve_is_right_at_its_low_end(n, no_exact_route, each_way_to_derivatives):
     x = np.logspace(0, 6, n)[:, None]
     y = 1 + x[:, 0] + x[:, 0] ** 3
     model = PolynomialRegressor(3).fit(x, y, y**-2)
@@ -172,7 +177,7 @@ def test_a_fit_out_of_reach_is_refused_with_a_way_out():
 
 @pytest.mark.parametrize("family", ["power", "legendre", "chebyshev", "hermite"])
 @pytest.mark.parametrize("domain", [None, ([-2, 0, 1], [1, 3, 2])])
-def test_a_model_of_any_terms(family, domain):
+def test_a_model_of_any_terms(family, domain, each_way_to_derivatives):
     options = {"terms": [(0, 0, 0), (0, 2, 2), (2,) * 4], "family": family, "domain": domain}
     options["include_bias"] = True
     x, coef = sample((30, 3)), sample((2, 4), seed=1)
@@ -183,6 +188,10 @@ def test_a_model_of_any_terms(family, domain):
         oracle.assert_close(model.derivatives(x, 1), coef @ oracle.jacobian(x, **options))
         second = np.einsum("kp,npij->nkij", coef, oracle.hessian(x, **options))
         oracle.assert_close(model.derivatives(x, 2), second)
+        assert model.derivatives(x[:0], 2).shape == (0, 2, 3, 3)
+        for bad in np.where(np.eye(3), np.inf, 1):
+            with pytest.raises(ValueError, match="infinity"):
+                model.derivatives(bad[None], 2)
     oracle.assert_close(model.raw_basis.evaluate(x, model.raw.coef.T), model.predict(x))
 
 

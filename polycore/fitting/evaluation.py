@@ -5,7 +5,7 @@ computed again in double-double, and then in decimals if the coefficients have t
 """
 
 from decimal import Decimal
-from functools import cached_property
+from functools import cached_property, reduce
 
 import numpy as np
 from scipy import sparse
@@ -22,6 +22,7 @@ from polycore.kernels.interface import Direction, Terms
 _FLOAT_REACH, _PAIR_REACH = 1e-6, 1e-21
 _UNDERFLOW = 1e-290  # below this, a pair loses digits
 _DECIMAL_VALUES = 2**16  # in a block
+_FEW_INPUTS, _MOST_WEIGHTS = 12, 2**18  # for derivatives as polynomials of their own
 
 
 class Polynomials:
@@ -39,6 +40,7 @@ class Polynomials:
         self._is_power = basis.options.family == "power"
         self._mapping = rewriting.mapping_of(self.plan)
         self._derivatives: dict[tuple[int, ...], tuple[list[int], Polynomials]] = {}
+        self._all_derivatives: dict[int, Polynomials | None] = {}
         self._derivative_floors: dict[int, np.ndarray] = {}
         with np.errstate(all="ignore"):
             low, high = x_range[:, self.plan.inputs]
@@ -48,16 +50,13 @@ class Polynomials:
             # About the most that each term adds on the ranges.
             self.shares = abs(self._high) * (sizes if self._is_power else np.maximum(sizes, 1))
             self._floors = _FLOAT_REACH * self.shares.sum(axis=1)
-        self._highest_floor = float(self._floors.max())
 
     def values(self, x: np.ndarray, cancels: bool = False) -> np.ndarray:
         """(n, d) float64 -> (n, k). With `cancels`, float64 is not tried."""
         if cancels and len(x):
             return self._precise_values(x)
         out = operations.evaluate(HOST, Terms(self.plan, x), self._high)
-        if precise.all_reach(out, self._highest_floor):
-            return out
-        rows = np.flatnonzero(_any(~_reaches(out, self._floors)))
+        rows = precise.rows_below(out, self._floors)
         if self._is_power and len(rows):
             rows = rows[_any(~_reaches(out[rows], _FLOAT_REACH * self._sizes(x[rows])))]
         if len(rows):
@@ -110,31 +109,45 @@ class Polynomials:
 
     def derivatives(self, x: np.ndarray, order: int, cancels: bool = False) -> np.ndarray:
         """(n, d) float64 -> (n, k, d) for order 1, or (n, k, d, d) for order 2."""
+        (n, d), k = x.shape, len(self._high)
+        if order not in self._all_derivatives:
+            self._all_derivatives[order] = self._as_polynomials(order)
+        if polynomials := self._all_derivatives[order]:
+            # A bad value in any input that a term holds shows in the output.
+            if len(polynomials.plan.inputs) < d:
+                check_finite(x)
+            return polynomials.values(x, cancels).reshape(n, k, *[d] * order)
         check_finite(x)
         if order not in self._derivative_floors:
             self._derivative_floors[order] = self._floors_of_derivatives(order)
         floors = self._derivative_floors[order]
         if cancels:
-            out = np.zeros((len(x), *floors.shape))
+            out, suspects = np.zeros((n, *floors.shape)), np.arange(n)
             doubtful = np.broadcast_to(floors != 0, out.shape)
         else:
             out = self._float_derivatives(x, order)
-            doubtful = ~_reaches(out, floors)
+            suspects = precise.rows_below(out.reshape(n, floors.size), floors.ravel())
+            if not len(suspects):
+                return out
+            doubtful = ~_reaches(out[suspects], floors)
         for by in np.argwhere(doubtful.any(axis=0).any(axis=0)).tolist():
             if by[0] <= by[-1]:
-                rows = np.flatnonzero(_any(_entry(doubtful, by)))
+                rows = suspects[_any(_entry(doubtful, by))]
                 inputs, derivative = self._derivative(tuple(by))
                 values = derivative.values(x[rows[:, None], inputs], cancels)
                 _entry(out, by)[rows] = _entry(out, by[::-1])[rows] = values
         return out
 
     def _float_derivatives(self, x: np.ndarray, order: int) -> np.ndarray:
+        """By the core's reverse sweep, along each axis in turn for order 2."""
         (n, d), ones = x.shape, np.broadcast_to(1.0, (len(x), 1))
 
         def gradient(target: int, *directions: Direction) -> np.ndarray:
             terms, weights = Terms(self.plan, x, None, directions), self._high[target, None]
             return operations.evaluate_gradients(HOST, terms, weights, ones, for_weights=False)[0]
 
+        if order == len(self._high) == 1:
+            return gradient(0)[:, None]
         out = np.zeros((n, len(self._high), *[d] * order))
         for target in range(len(self._high)):
             if order == 1:
@@ -183,32 +196,50 @@ class Polynomials:
     def _by_input(self) -> dict[int, rewriting.Sum]:
         return rewriting.by_input(self.as_sum)
 
+    def _as_polynomials(self, order: int) -> "Polynomials | None":
+        """All derivatives as polynomials on one basis, the fastest way while that is small."""
+        if (d := self.plan.n_features) > _FEW_INPUTS**order:
+            return None
+        sums = [self.as_sum]
+        for _ in range(order):
+            parts = map(rewriting.by_input, sums)
+            sums = [self._slope(part.get(j, {}), j) for part in parts for j in range(d)]
+        if len(sums) * len(self._high) * len(set().union(*sums)) > _MOST_WEIGHTS:
+            return None
+        return self._polynomials(sums, list(range(d)))
+
     def _derivative(self, by: tuple[int, ...]) -> tuple[list[int], "Polynomials"]:
         """The inputs that a derivative holds, and the derivative as a polynomial of only those."""
-        if by in self._derivatives:
-            return self._derivatives[by]
-        options, digits = self.plan.options, self.decimal_coef.digits
-        derivative = self._by_input[by[0]]
-        with decimals.precision(digits):
-            for column in by:
-                highest = max((dict(term).get(column, 0) for term in derivative), default=0)
-                gain = self._mapping[2, np.searchsorted(self.plan.inputs, column)] if highest else 0
-                rule = rewriting.slope_rule(options.family, highest, Decimal(gain))
-                derivative = rewriting.apply_rule(derivative, column, rule)
-        derivative = derivative or {(): np.full(len(self._high), Decimal(0))}
-        inputs = sorted({column for term in derivative for column, _ in term}) or [by[0]]
-        places = {column: at for at, column in enumerate(inputs)}
+        if by not in self._derivatives:
+            derivative = reduce(self._slope, by, self._by_input.get(by[0], {}))
+            inputs = sorted({column for term in derivative for column, _ in term}) or [by[0]]
+            self._derivatives[by] = inputs, self._polynomials([derivative], inputs)
+        return self._derivatives[by]
+
+    def _slope(self, polynomial: rewriting.Sum, column: int) -> rewriting.Sum:
+        if not (highest := max((dict(term).get(column, 0) for term in polynomial), default=0)):
+            return {}
+        gain = self._mapping[2, np.searchsorted(self.plan.inputs, column)]
+        with decimals.precision(self.decimal_coef.digits):
+            rule = rewriting.slope_rule(self.plan.options.family, highest, Decimal(gain))
+            return rewriting.apply_rule(polynomial, column, rule)
+
+    def _polynomials(self, sums: list[rewriting.Sum], inputs: list[int]) -> "Polynomials":
+        """For each target, each of these sums, as a polynomial of these inputs in this family."""
+        options, places = self.plan.options, {column: at for at, column in enumerate(inputs)}
+        terms = sorted(set().union(*sums), key=rewriting.graded_order) or [()]
         basis = rewriting.basis_of(
             len(inputs),
-            (tuple((places[column], e) for column, e in term) for term in derivative),
+            (tuple((places[column], e) for column, e in term) for term in terms),
             family=options.family,
             domain=options.domain and [[ends[j] for j in inputs] for ends in options.domain],
         )
-        wide = Wide(np.array(list(derivative.values())).T, digits)
-        polynomials = Polynomials(
+        zeros = np.full(len(self._high), Decimal(0))
+        coef = np.array([[each.get(term, zeros) for each in sums] for term in terms])
+        wide = Wide(coef.T.reshape(-1, len(terms)), self.decimal_coef.digits)
+        return Polynomials(
             basis, decimals.to_pairs(wide), self.x_range[:, inputs], self.wide and wide
         )
-        return self._derivatives.setdefault(by, (inputs, polynomials))
 
 
 def check_finite(x: np.ndarray) -> None:

@@ -106,7 +106,7 @@ class Model:
         if len(closure) == len(terms):
             return Basis(**self.basis.arguments() | plain)
         has_bias = plan.options.include_bias
-        lower_first = sorted(closure.keys() - [()] * has_bias, key=_graded_order)
+        lower_first = sorted(closure.keys() - [()] * has_bias, key=rewriting.graded_order)
         return rewriting.basis_of(plan.n_features, lower_first, include_bias=has_bias)
 
     def equations(self, inputs: Iterable[object] | None, digits: int | None) -> list[str]:
@@ -141,8 +141,3 @@ def in_float64(function: Callable[[np.ndarray], np.ndarray], x: np.ndarray) -> n
             [in_float64(function, x[at : at + step]) for at in range(0, len(x), step)]
         )
     return function(floats("X", x.astype(np.float64, copy=False)))
-
-
-def _graded_order(term: rewriting.Term) -> tuple[int, list[int]]:
-    columns = [column for column, exponent in term for _ in range(exponent)]
-    return len(columns), columns

@@ -23,6 +23,11 @@ def terms_of(plan: Plan) -> list[Term]:
     return list(map(tuple, plan.factor_lists()))
 
 
+def graded_order(term: Term) -> tuple[int, list[int]]:
+    columns = [column for column, exponent in term for _ in range(exponent)]
+    return len(columns), columns
+
+
 def basis_of(n_features: int, terms: Iterable[Term], **options: object) -> Basis:
     columns = [[column for column, e in term for _ in range(e)] for term in terms]
     return Basis(n_features, terms=columns, **options)  # type: ignore[arg-type]

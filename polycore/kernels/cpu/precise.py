@@ -20,6 +20,7 @@ from polycore.kernels.cpu.tiling import RowCost
 from polycore.terms.plan import Plan
 
 TILE_ROWS = 16
+_SCANNED_VALUES = 512
 Pair = tuple[Any, Any]
 
 
@@ -202,12 +203,25 @@ def _run_precise(
 
 
 @numba.njit(nogil=True)
-def all_reach(values: np.ndarray, floor: float) -> bool:
-    """Whether every value of a contiguous array is finite, and at least this large in size."""
-    count = 0
-    for value in values.flat:
-        count += (abs(value) >= floor) & (abs(value) < np.inf)
-    return count == values.size
+def rows_below(values: np.ndarray, floors: np.ndarray) -> np.ndarray:
+    """The rows of contiguous (n, k) values with one that is not finite, or below its floor."""
+    (n_rows, k), flat = values.shape, values.reshape(-1)
+    step = min(_SCANNED_VALUES // k, n_rows) + 1
+    least, rows, count = np.empty(step * k), np.empty(n_rows, np.intp), 0
+    for at in range(len(least)):
+        least[at] = floors[at % k]
+    for start in range(0, n_rows, step):
+        stop, passed = min(start + step, n_rows), 0
+        block = flat[start * k : stop * k]
+        for at in range(len(block)):  # this loop vectorizes, and nearly always settles it
+            passed += (abs(block[at]) >= least[at]) & (abs(block[at]) < np.inf)
+        for row in range(start, stop if passed < len(block) else start):
+            for target in range(k):
+                if not floors[target] <= abs(values[row, target]) < np.inf:
+                    rows[count] = row
+                    count += 1
+                    break
+    return rows[:count]
 
 
-disk_cache.enable(all_reach)
+disk_cache.enable(rows_below)
