@@ -167,3 +167,17 @@ def test_other_schedulers(tmp_path):
         assert_fits(*dask.persist(lazy()[COLUMNS], lazy().y, lazy().w))
         array = whole[[*COLUMNS, "y", "w"]].to_dask_array().persist()
         assert_fits(array[:, :2], array[:, 2], array[:, 3])
+
+
+def test_a_regressors_own_methods_pair_no_dask_collections():
+    merged, model = lazy().merge(other(), on="key"), PolynomialRegressor(2)
+    X = TABLE[COLUMNS]
+    for data in [(merged[COLUMNS], merged.y), (X, merged.y.values), (X, TABLE.y, merged.w)]:
+        for method in (model.fit, model.fit(X, TABLE.y).score):
+            with pytest.raises(ValueError, match="is a Dask collection"):
+                method(*data)
+    assert_allclose(model.predict(lazy()[COLUMNS]), model.predict(X))
+    with pytest.raises(ValueError, match="same order"):
+        model.predict(lazy()[COLUMNS[::-1]])
+    with pytest.raises(ValueError, match=r"y has shape \(\)"):
+        adapter.fit(model, merged[COLUMNS], "y")

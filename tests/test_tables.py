@@ -322,3 +322,22 @@ def test_overflow_warns_as_in_numpy(n):
         PolynomialFeatures(8).fit_transform(np.where(x < 0, np.inf, x))
         with np.errstate(over="ignore"):
             PolynomialFeatures(8).fit_transform(x)
+
+
+@pytest.mark.parametrize("dtype", ["int64", "uint8"])
+def test_a_missing_category_beside_integers(dtype):
+    whole = pd.DataFrame({"c": [30, 10, 20], "u": [1, 2, 4]}, dtype=dtype)
+    frame = whole.assign(c=pd.Categorical([30, None, 20], np.array([20, 30], dtype)))
+    for expanded in (
+        polycore.expand(frame, 1),
+        PolynomialFeatures(1, include_bias=False).fit(whole).transform(frame),
+    ):
+        assert_array_equal(expanded, [[30, 1], [nan, 2], [20, 4]])
+
+
+@pytest.mark.parametrize("beside", [{}, {"u": np.int8([5, 6])}, {"u": [5.0, 6.0]}])
+@pytest.mark.parametrize("two", [datetime.datetime(1970, 1, 3), 2, 2.0])
+def test_an_arrow_dictionary_with_a_gap_in_pandas(two, beside):
+    table = pa.table({"c": pa.array([two, None]).dictionary_encode()})
+    frame = table.to_pandas(types_mapper=pd.ArrowDtype).assign(**beside)
+    assert_array_equal(polycore.expand(frame, 1), np.transpose([[2, nan], *beside.values()]))

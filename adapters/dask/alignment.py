@@ -59,7 +59,7 @@ def align(given: Mapping[str, Any]) -> Aligned:
     if len(shape := shape_of(given["X"])) != 2 or 0 in shape:
         raise ValueError(f"X has shape {shape}, expected (n, d) with at least one row and column")
     lazy = {name: _by_rows(value) for name, value in given.items() if isinstance(value, Lazy)}
-    for name in (name for name, value in lazy.items() if not value.ndim):
+    for name in (name for name, value in given.items() if not shape_of(value)):
         raise ValueError(f"{name} has shape (), expected as many rows as X")
     graph, keys = _shared_graph(lazy, list(given))
     labels = _survey(lazy, graph, keys)

@@ -37,6 +37,7 @@ class StreamingRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator, ABC):
 
     def fit(self, X: ArrayLike, y: ArrayLike, sample_weight: ArrayLike | None = None) -> Self:
         """X is (n, d), dense or sparse; y is (n,) or (n, k); the weights are (n,) or a number."""
+        training.check_in_memory(X=X, y=y, sample_weight=sample_weight)
         with inputs.unchanged_on_failure(self):
             x = inputs.read_matrix(Origin("X", X), least_rows=1)
             inputs.record_columns(self, x)
@@ -53,6 +54,7 @@ class StreamingRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator, ABC):
 
     def score(self, X: ArrayLike, y: ArrayLike, sample_weight: ArrayLike | None = None) -> float:
         """R² of the predictions. y and the weights are read as in `fit`."""
+        training.check_in_memory(X=X, y=y, sample_weight=sample_weight)
         predicted = self.predict(X)
         targets = training.read_beside(Origin("y", y), len(predicted), 2)
         inputs.check_finite(targets._replace(values=targets.values.reshape(len(predicted), -1)))

@@ -61,6 +61,15 @@ def check_weights(weights: Table) -> None:
         raise BadValue(message) from None
 
 
+def check_in_memory(**given: object) -> None:
+    """Dask would compute each input apart, and after a shuffle their rows would not pair."""
+    for name in (name for name, value in given.items() if tables.is_on_dask(value)):
+        raise BadType(
+            f"{name} is a Dask collection, expected data in memory. Fit with "
+            "polycore.adapters.dask.fit; or compute one frame, and pass its columns"
+        )
+
+
 def read(x: Table, y: object, sample_weight: object) -> TrainingData:
     """Reads y and the weights that go with X's rows."""
     if y is None:

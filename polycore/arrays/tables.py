@@ -6,6 +6,7 @@ Gaps become NaN, times become days, and text is refused.
 import decimal
 import numbers
 from collections.abc import Iterator
+from contextlib import suppress
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -69,8 +70,11 @@ def plain_values(frame: Any, few_rows: int = 16) -> np.ndarray | None:
         return None if values.dtype.char == "f" and "Float32" not in names else values
     if library != "pandas":
         return None
-    if len(frame.index) <= few_rows and (values := frame.to_numpy()).dtype.kind in "fiu":
-        return values
+    if len(frame.index) <= few_rows:
+        # Only floats can be trusted: beside integers, pandas casts a missing category to one.
+        with np.errstate(invalid="ignore"), suppress(NotImplementedError):
+            if (values := frame.to_numpy()).dtype.kind == "f":
+                return values
     declared = set(frame.dtypes.to_numpy())
     dtypes = [getattr(dtype, "numpy_dtype", dtype) for dtype in declared]  # of nullable types
     if not dtypes or not all(isinstance(each, np.dtype) and each.kind in "fiub" for each in dtypes):
@@ -86,14 +90,18 @@ def _library_of_frame(kind: type) -> str:
     return kind.__module__.partition(".")[0] if kind.__name__ == "DataFrame" else ""
 
 
-def as_eager(name: str, source: object) -> object:
+def as_eager(name: str, source: Any) -> object:
     """`source`, or an equal table that narwhals can read."""
     pyarrow = nw.dependencies.get_pyarrow()
     if pyarrow and isinstance(source, pyarrow.RecordBatch):
         return pyarrow.table(source)
     if nw.dependencies.is_polars_lazyframe(source):
         raise BadType(f"{name} is a LazyFrame, expected its values; pass {name}.collect()")
-    return source
+    return source.compute() if is_on_dask(source) else source
+
+
+def is_on_dask(source: object) -> bool:
+    return type(source).__module__.startswith("dask.")
 
 
 def _wrap(source: Any) -> object:
@@ -120,11 +128,17 @@ def _series_as_array(series: nw.Series[Any]) -> np.ndarray:
     dtype = series.dtype
     if dtype == nw.Date:
         return series.cast(nw.Datetime("ms")).to_numpy()
-    is_dictionary = dtype == nw.Categorical and series.implementation.is_pyarrow()
-    # Arrow's to_numpy fills the gaps of a dictionary with its first value.
-    if is_dictionary or dtype.is_nested() or dtype in (nw.Int128, nw.UInt128):
+    # Arrow's to_numpy fills the gaps of a dictionary with its first value, under pandas too.
+    if dtype == nw.Categorical and _is_held_by_arrow(series):
+        return np.fromiter(series.to_arrow().to_pylist(), object, len(series))
+    if dtype.is_nested() or dtype in (nw.Int128, nw.UInt128):
         return np.fromiter(series.to_list(), object, len(series))
     return series.to_numpy()
+
+
+def _is_held_by_arrow(series: nw.Series[Any]) -> bool:
+    native = getattr(series.to_native(), "dtype", None)
+    return series.implementation.is_pyarrow() or hasattr(native, "pyarrow_dtype")
 
 
 def _declared_dtype(series: nw.Series[Any]) -> np.dtype | None:
