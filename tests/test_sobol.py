@@ -427,3 +427,13 @@ def test_a_model_stored_in_format_1():
         [between(0, 4), between(1, 5)],
     )
     assert_same(model.sobol_indices(), expected)
+
+
+@pytest.mark.parametrize(
+    "time",
+    [np.timedelta64(2 * 86_400 * 10**9, "ns"), pd.Timedelta(hours=48), pd.Timestamp("1970-01-03")],
+)
+def test_an_input_fixed_at_a_time(time):
+    x = np.array(list(itertools.product([-1, 1], [0, 5])))
+    model = PolynomialRegressor(1).fit(x, x[:, 0] + 3 * x[:, 1])
+    assert model.sobol_indices({1: time}).mean == pytest.approx(6)

@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy import special, stats
 
-from polycore.arrays.refusals import BadType
+from polycore.arrays import tables, times
+from polycore.arrays.refusals import BadType, Origin
 from polycore.fitting import decimals, quadrature
 from polycore.fitting.quadrature import Density
 
@@ -39,7 +40,9 @@ def uniform(low: float, high: float) -> Distribution:
 
 
 def read(given: Any, name: str) -> Distribution:
-    """From one of SciPy's distributions, or a number. `name` is the input's, for errors."""
+    """From one of SciPy's distributions, a number or a time. `name` is the input's, for errors."""
+    if isinstance(given, times.TIME_TYPES):
+        given = tables.read(Origin(f"dists for {name}", [given])).values[0]
     if isinstance(given, numbers.Real):
         if not math.isfinite(given):
             raise ValueError(f"dists fixes {name} at {given}; expected a finite number")
