@@ -9,6 +9,7 @@ import torch
 from torch import func
 from torch.autograd import functional, grad
 from torch.fx.experimental.proxy_tensor import make_fx
+from torch.nn.utils import prune
 from torch.testing import assert_close
 
 from polycore.adapters.torch import PolynomialLinear, autograd, context, lowering
@@ -230,6 +231,14 @@ def test_the_derivative_methods_are_differentiable(method, outputs, only_kernels
     assert torch.autograd.gradcheck(
         call, inputs, fast_mode=True, check_forward_ad=True, check_batched_grad=True
     )
+
+
+def test_the_derivative_methods_follow_a_weight_that_a_hook_makes():
+    layer, x = make_layer(2), points()
+    prune.l1_unstructured(layer, "weight", 0.5)
+    with torch.no_grad():
+        layer.weight_orig *= 3
+    assert_close(layer.jacobian(x), func.vmap(func.jacrev(layer))(x), **CLOSE)
 
 
 def in_place(t):

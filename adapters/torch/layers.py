@@ -114,10 +114,12 @@ class PolynomialLinear(StandardizedTerms):
         nn.Linear.reset_parameters(self)  # type: ignore[arg-type]
 
     def forward(self, x: Tensor) -> Tensor:
-        return self._call(x, self.bias)
+        return _forward(x, self._key, self.means, self.stds, self._dtype, self.weight, self.bias)
 
-    def _call(self, x: Tensor, bias: Tensor | None, derive: Derive | None = None) -> Tensor:
-        return _forward(x, self._key, self.means, self.stds, self._dtype, self.weight, bias, derive)
+    def _derived(self, x: Tensor, derive: Derive) -> Tensor:
+        if self._forward_pre_hooks and "weight" not in self._parameters:
+            self(x.new_empty(0, self.n_features))  # pruning and its like make the weight in a hook
+        return _forward(x, self._key, self.means, self.stds, self._dtype, self.weight, None, derive)
 
     def derivative(self, x: Tensor, by: Iterable[int]) -> Tensor:
         """One partial derivative of the outputs: (..., d) -> (..., k).
@@ -129,7 +131,7 @@ class PolynomialLinear(StandardizedTerms):
         torch.Size([10, 4])
         """
         orders = axes.orders_of(tuple(by) if is_sequence(by) else by, self.n_features)
-        return self._call(x, None if orders else self.bias, partial(axes.derivative, orders))
+        return self._derived(x, partial(axes.derivative, orders)) if orders else self(x)
 
     def laplacian(self, x: Tensor) -> Tensor:
         """The trace of each output's Hessian, at twice the cost of a call: (..., d) -> (..., k).
@@ -137,7 +139,7 @@ class PolynomialLinear(StandardizedTerms):
         >>> PolynomialLinear(3, 4, order=2).laplacian(torch.ones(10, 3)).shape
         torch.Size([10, 4])
         """
-        return self._call(x, None, axes.laplacian)
+        return self._derived(x, axes.laplacian)
 
     def jacobian(self, x: Tensor) -> Tensor:
         """Each output's derivative by each input: (..., d) -> (..., k, d).
@@ -156,7 +158,7 @@ class PolynomialLinear(StandardizedTerms):
         return self._all_of_order(x, 2)
 
     def _all_of_order(self, x: Tensor, order: int) -> Tensor:
-        out = self._call(x, None, partial(axes.all_of_order, order))
+        out = self._derived(x, partial(axes.all_of_order, order))
         is_reversed = axes.is_reversed(self.weight.shape[0], self.n_features)
         return out if is_reversed else out.movedim(-1, -1 - order)
 
