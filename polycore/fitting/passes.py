@@ -44,11 +44,8 @@ class Pass(NamedTuple):
     def _tiles(self, rows: Rows, advance: Callable[[int], object]) -> Iterable[Rows]:
         for start in range(0, len(rows.x), self.tile_rows):
             span = slice(start, start + self.tile_rows)
-            x, y = (np.require(part[span], np.float64, ["A", "E"]) for part in rows[:2])
-            w, count = (
-                None if rows.w is None else np.require(rows.w[span], np.float64, ["A", "E"]),
-                len(x),
-            )
+            x, y = _aligned_floats(rows.x[span]), _aligned_floats(rows.y[span])
+            w, count = None if rows.w is None else _aligned_floats(rows.w[span]), len(x)
             if w is not None and not (w.min() > 0 and w.max() < np.inf):
                 if not (w.min() >= 0 and w.max() < np.inf):
                     raise ValueError("sample_weight has a negative, NaN or infinite value")
@@ -60,6 +57,11 @@ class Pass(NamedTuple):
 
 
 Runner = Callable[[Pass], Any]  # runs a pass over all the data
+
+
+def _aligned_floats(values: np.ndarray) -> np.ndarray:
+    values = np.asarray(values, np.float64)
+    return values if values.flags.aligned else values.copy()
 
 
 def _check_finite(x: np.ndarray, y: np.ndarray) -> None:

@@ -3,6 +3,7 @@
 A row's size is the larger of its target and its fitted value. Rows whose target is 0 have none.
 """
 
+import math
 from functools import partial
 from typing import NamedTuple
 
@@ -42,12 +43,15 @@ def refine(
 
     Unless `is_strict`, the few rows that lie below the residuals of the others count as that large.
     """
-    intercept = np.zeros((len(frame.y_center), frame.basis.n_terms))
-    intercept[:, 0] = frame.y_center
-    coef = precise.exact_sum(*precise.add(factor.combine(factor.components), (intercept, 0)))
+    coef = high, low = factor.combine(factor.components)
+    high[:, 0], error = precise.exact_sum(high[:, 0], frame.y_center)
+    low[:, 0] += error
     components, last_size = factor.components, _norms(factor.components)
     largest_terms, reach = _reach(frame, factor, summary)
-    goal = _GOAL * (summary.y_range[1] - summary.y_range[0]) * np.sqrt(summary.weight)
+    root_weight = math.sqrt(summary.weight)
+    goal = (summary.y_range[1] - summary.y_range[0]) * (
+        _GOAL * root_weight * math.sqrt(components.shape[1])
+    )
     for count in range(_MOST_STEPS):
         sums = run(_residuals(frame, np.concatenate(coef)))
         gradient = sums.gradient
@@ -64,7 +68,7 @@ def refine(
         contraction = np.fmin(np.fmax(factor.error, size / last_size), 1)
         smallest = sums.smallest
         if not is_strict:
-            floor = np.minimum(summary.y_typical, 1e3 * residual_norm / np.sqrt(summary.weight))
+            floor = np.minimum(summary.y_typical, 1e3 / root_weight * residual_norm)
             smallest = np.maximum(smallest, floor)
         allowed = np.maximum(np.sqrt(sums.smallest_weighted), smallest / reach)
         # Until a step is small beside the rows, their fitted values say little about their sizes.
@@ -73,7 +77,7 @@ def refine(
         if is_strict:  # the residuals' own norm too, from which every standard error follows
             doubt = factor.error * size**2 + rounding * (rounding + 2 * residual_norm)
             is_right &= doubt <= _TOLERANCE * residual_norm**2 + summary.rounding**2
-        is_polished = size * contraction <= np.maximum(goal * np.sqrt(len(step.T)), noise)
+        is_polished = size * contraction <= np.maximum(goal, noise)
         has_stalled = ~(size > noise) | (count > 0) & (contraction > 0.5)
         if (is_right & is_polished | has_stalled).all():
             break

@@ -42,12 +42,15 @@ def is_constant(x_range: np.ndarray) -> np.ndarray:
     return is_blurred & ((2 * half < _EXACT_STEP) | (size > 2**64)) | (half == 0)
 
 
-def widest_radius(x_range: np.ndarray) -> float:
-    """A bound on any radius, over half of its input's range, for inputs that vary."""
+def exceeds_radii(share: float, x_range: np.ndarray, varies: np.ndarray) -> bool:
+    """Whether this share of half its range exceeds any radius, for each input that varies."""
+    if share > 2 * _WIDEST_RADIUS:
+        return True
+    x_range = x_range[:, varies]
     half, size = x_range[1] / 2 - x_range[0] / 2, abs(x_range).max(axis=0)
     is_single = np.logical_or(*_fits_single(x_range))
     own, inherited = np.where(is_single[:, None], _SINGLE_RADIUS, _DOUBLE_RADIUS).T
-    return min((own * (size / half) + 2 * inherited).max(initial=0), 2 * _WIDEST_RADIUS)
+    return share > (own * (size / half) + 2 * inherited).max(initial=0)
 
 
 class Link(NamedTuple):

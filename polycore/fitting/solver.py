@@ -197,8 +197,9 @@ def _is_surely_independent(frame: Frame, start: Factor | None, summary: Summary)
         return False
     sizes = start.sizes[frame.free]
     faintest = sizes.min() / np.sqrt(summary.weight) / start.growth
-    radius = rounding.widest_radius(summary.x_range[:, frame.varies])
-    return faintest > frame.basis.options.highest * radius
+    return rounding.exceeds_radii(
+        faintest / max(frame.basis.options.highest, 1), summary.x_range, frame.varies
+    )
 
 
 def _ridge_attempts(frame: Frame, summary: Summary, run: Runner) -> Iterator[_Attempt]:
