@@ -110,7 +110,7 @@ class Torch:
 
 class TorchLowered(Torch):
     def mode(self):
-        return mock.patch("polycore.adapters.torch.spaces.space_of", lambda x: None)
+        return mock.patch("polycore.adapters.torch.interop.space_of", lambda x: None)
 
 
 class TorchCuda(Torch):

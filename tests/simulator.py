@@ -177,7 +177,7 @@ def tensors_on(device):
     """The torch adapter takes every tensor for one on that device, whose GPU this yields."""
     import torch
 
-    from polycore.adapters.torch import spaces
+    from polycore.adapters.torch import interop
     from polycore.adapters.torch.cuda import CudaSpace
 
     class SimulatedSpace(CudaSpace):
@@ -195,7 +195,7 @@ def tensors_on(device):
     with (
         using(device) as gpu,
         mock.patch.object(
-            spaces, "space_of", lambda x: SimulatedSpace(x.device, gpu, _current.stream)
+            interop, "space_of", lambda x: SimulatedSpace(x.device, gpu, _current.stream)
         ),
     ):
         yield gpu

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from polycore import Basis, Standardizer, lowered
 from polycore.derivatives import Call, Operand
 from polycore.kernels.interface import Direction
-from polycore.lowered import factors, products
+from polycore.lowered import choice, recurrences
 from tests import oracle
 from tests.oracle import assert_close
 from tests.strategies import bases, sample
@@ -100,8 +100,8 @@ def test_every_form_gives_the_terms_in_a_new_array(case, is_compiled):
     d, options = case
     plan, primitives, x = Basis(d, **options).plan, NumpyPrimitives("float64"), sample((3, d))
     assume(plan.n_terms > options.get("include_bias", 0))
-    levels = factors.levels(primitives, plan, factors.mapped(primitives, plan, x))
-    for form in products.candidates(plan, is_compiled, keeps_inputs_apart=False):
+    levels = recurrences.levels(primitives, plan, recurrences.mapped(primitives, plan, x))
+    for form in choice.candidates(plan, is_compiled, keeps_inputs_apart=False):
         terms = form.run(primitives, levels[: form.n_levels])
         assert_close(terms, oracle.expand(x, **options))
         assert not np.shares_memory(terms, x)

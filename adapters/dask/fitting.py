@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike
 from polycore.adapters.dask import alignment
 from polycore.adapters.dask.graphs import Lazy, reduce_blocks
 from polycore.adapters.sklearn import inputs, training
-from polycore.adapters.sklearn.streaming import StreamingRegressor
+from polycore.adapters.sklearn.base import StreamingRegressor
 from polycore.arrays import resolution, tables
 from polycore.arrays.checksum import checksum
 from polycore.arrays.refusals import BadType, Origin

@@ -10,7 +10,7 @@ import numpy as np
 from jax.experimental.buffer_callback import Buffer, ExecutionContext, buffer_callback
 
 from polycore import derivatives, operations
-from polycore.adapters.jax.jobs import Job, Shape, broadcast, sum_to
+from polycore.adapters.jax.packing import Job, Shape, broadcast, sum_to
 from polycore.arrays.memory import prefer_huge_pages
 from polycore.arrays.spaces import HOST
 from polycore.derivatives import Operand

@@ -9,7 +9,7 @@ import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
 from polycore.adapters.jax import lowering
-from polycore.adapters.jax.jobs import Job
+from polycore.adapters.jax.packing import Job
 from polycore.adapters.jax.primitive import bind
 from polycore.adapters.jax.statistics import (
     ENABLE_X64,

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from polycore import lowered
-from polycore.adapters.jax.jobs import Arithmetic, Job, Statistics, broadcast, sum_to
+from polycore.adapters.jax.packing import Arithmetic, Job, Statistics, broadcast, sum_to
 from polycore.derivatives import Call, Operand
 from polycore.statistics.precision import exceeds_float32
 from polycore.terms.plan import Plan

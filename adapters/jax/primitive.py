@@ -15,7 +15,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir, xla
 
 from polycore.adapters.jax import buffers, lowering
-from polycore.adapters.jax.jobs import Arithmetic, Job, Statistics
+from polycore.adapters.jax.packing import Arithmetic, Job, Statistics
 from polycore.adapters.jax.statistics import checked_stds
 from polycore.derivatives import Call
 

@@ -8,7 +8,7 @@ import numpy as np
 from jax.experimental.buffer_callback import Buffer, ExecutionContext, buffer_callback
 from jax.typing import ArrayLike
 
-from polycore.adapters.jax.jobs import Arithmetic, Statistics
+from polycore.adapters.jax.packing import Arithmetic, Statistics
 from polycore.arrays.checks import check_shape
 from polycore.standardizer import Standardizer
 from polycore.statistics.precision import MOST_LOSS, exceeds_float32

@@ -7,8 +7,8 @@ import numpy as np
 from sklearn.utils.validation import check_is_fitted
 
 from polycore.adapters.sklearn import inputs
+from polycore.adapters.sklearn.base import StreamingRegressor
 from polycore.adapters.sklearn.features import term_names
-from polycore.adapters.sklearn.streaming import StreamingRegressor
 from polycore.fitting import sobol
 from polycore.fitting.model import Model
 from polycore.fitting.sobol import SobolIndices

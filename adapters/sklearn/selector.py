@@ -14,7 +14,7 @@ from polycore.adapters.sklearn.features import term_names
 from polycore.adapters.sklearn.fitted import FittedPolynomial
 from polycore.basis import Basis
 from polycore.fitting.passes import Runner
-from polycore.fitting.selection import equations, surrogate
+from polycore.fitting.selection import discovery, surrogate
 from polycore.terms.options import Bounds, Term, whole_number
 
 
@@ -69,8 +69,8 @@ class SparsePolynomialRegressor(FittedPolynomial):
         if self.family == "power":
             if self.domain is not None:
                 raise ValueError("family='power' chooses among your own variables; give no domain")
-            degree = equations.own_degree(self._bounds(2)) if self.degree is None else self.degree
-            selection = equations.fit(self._bounds(degree), run)
+            degree = discovery.own_degree(self._bounds(2)) if self.degree is None else self.degree
+            selection = discovery.fit(self._bounds(degree), run)
         else:
             bounds = self._bounds(surrogate.MAX_DEGREE if self.degree is None else self.degree)
             track = partial(tqdm, desc="search", unit="fold") if self.verbose else iter

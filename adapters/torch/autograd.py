@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.autograd.forward_ad import unpack_dual
 
-from polycore.adapters.torch import batching, context, spaces
+from polycore.adapters.torch import batching, context, interop
 from polycore.adapters.torch.keys import Signature, plan_of, sizes_of
 from polycore.adapters.torch.lowering import lower
 from polycore.derivatives import Call, Operand
@@ -57,7 +57,7 @@ def _route(key: str, call: Call) -> Callable[[str, Statistics | None, Call], Ten
 
 
 def _bare(key: str, statistics: Statistics | None, call: Call) -> Tensor:
-    return spaces.run(plan_of(key), statistics, call)
+    return interop.run(plan_of(key), statistics, call)
 
 
 def _by_function(key: str, statistics: Statistics | None, call: Call) -> Tensor:
@@ -91,7 +91,7 @@ def _run(signature: Signature, *tensors: Tensor | None) -> Tensor:
 def _save(
     ctx: Context, key: str, statistics: Statistics | None, call: Call, operands: Tensors
 ) -> None:
-    ctx.saved = key, statistics and spaces.snapshot(statistics), call.by, call.orders
+    ctx.saved = key, statistics and interop.snapshot(statistics), call.by, call.orders
     ctx.save_for_backward(*operands)
     if context.in_forward_mode():
         ctx.save_for_forward(*operands)
@@ -109,7 +109,7 @@ def _cotangents(ctx: Context, upstream: Tensor | None, wanted: Sequence[bool]) -
             pulled = call.pulled_back(position, upstream)
             route = _route(key, pulled)
             if route is _bare and position == 0 and wanted[1]:
-                found[:2] = spaces.run(plan_of(key), statistics, pulled, with_weights=True)
+                found[:2] = interop.run(plan_of(key), statistics, pulled, with_weights=True)
             else:
                 found[position] = route(key, statistics, pulled)
     return found
@@ -138,7 +138,7 @@ class _Differentiable(torch.autograd.Function):
     ) -> Tensor:
         _save(ctx, key, statistics, call, operands)
         ctx.set_materialize_grads(False)
-        return spaces.run(plan_of(key), statistics, call)
+        return interop.run(plan_of(key), statistics, call)
 
     @staticmethod
     def backward(ctx: Context, upstream: Tensor | None) -> tuple[Tensor | None, ...]:

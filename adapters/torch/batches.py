@@ -7,7 +7,7 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 
 from polycore import measuring
-from polycore.adapters.torch import spaces
+from polycore.adapters.torch import interop
 from polycore.adapters.torch.functional import accept
 from polycore.arrays.dtypes import not_real
 from polycore.basis import Basis
@@ -20,10 +20,10 @@ def measure(x: Tensor | ArrayLike, basis: Basis) -> Moments:
     if x.is_complex():
         raise not_real("x", x.dtype)
     x = accept(x.detach(), basis.text)
-    if (space := spaces.space_of(x)) is None:
-        x, space = x.cpu(), spaces.CPU
+    if (space := interop.space_of(x)) is None:
+        x, space = x.cpu(), interop.CPU
     x = x if x.dtype is torch.float32 else x.double()
-    return measuring.measure(space, basis.plan, spaces.as_array(space, x))
+    return measuring.measure(space, basis.plan, interop.as_array(space, x))
 
 
 def measure_on_all_ranks(

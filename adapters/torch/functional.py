@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.func import debug_unwrap
 
-from polycore.adapters.torch import autograd, context, spaces
+from polycore.adapters.torch import autograd, context, interop
 from polycore.adapters.torch.context import PLAIN_TYPES
 from polycore.adapters.torch.keys import key_of, sizes_of
 from polycore.adapters.torch.lowering import is_autocast, lower
@@ -135,15 +135,15 @@ def _compute(key: str, statistics: Statistics | None, call: Call) -> Tensor:
     else:
         is_constant = not (context.in_forward_mode() and any(map(context.has_tangent, held)))
     if statistics and is_constant and not (is_wrapped or context.count_dispatch_modes()):
-        statistics = spaces.recall(statistics, sizes_of(key)[1])
+        statistics = interop.recall(statistics, sizes_of(key)[1])
     is_small = is_transforming and autograd.is_small(key, x)
-    suits_kernels = is_constant and not is_small and spaces.space_of(x) is not None
+    suits_kernels = is_constant and not is_small and interop.space_of(x) is not None
     return (autograd.compute if suits_kernels else lower)(key, statistics, call)
 
 
 @context.constant_to_the_compiler
 def _has_kernels(device: torch.device) -> bool:
-    return spaces.space_of(torch.empty(0, device=device)) is not None
+    return interop.space_of(torch.empty(0, device=device)) is not None
 
 
 def _is_untransformed(statistic: Tensor) -> bool:

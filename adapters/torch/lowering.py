@@ -11,8 +11,8 @@ from torch import Tensor
 
 from polycore import lowered
 from polycore.adapters.torch import context
+from polycore.adapters.torch.interop import CPU, as_array, lasting_tensor
 from polycore.adapters.torch.keys import plan_of
-from polycore.adapters.torch.spaces import CPU, as_array, lasting_tensor
 from polycore.arrays.checks import check_shape
 from polycore.derivatives import Call, Operand
 from polycore.kernels.interface import Array, Statistics

@@ -9,8 +9,8 @@ import numpy as np
 
 from polycore.derivatives import Call, Operand
 from polycore.kernels.interface import Array, Direction
-from polycore.lowered import factors, products
-from polycore.lowered.planes import PlaneColumns, Planes, factor_planes
+from polycore.lowered import choice, recurrences
+from polycore.lowered.leibniz import PlaneColumns, Planes, factor_planes
 from polycore.lowered.primitives import Primitives
 from polycore.terms.plan import Plan
 
@@ -46,16 +46,17 @@ def expand(
         terms = primitives.columns(primitives.with_ones([x]), 0, plan.n_terms)
         terms = terms * 0.0 if directions else terms
     elif directions:
-        form = products.cheapest_form(primitives, plan, keeps_inputs_apart=True)
-        [levels] = factor_planes(primitives, plan, factors.mapped(primitives, plan, x), directions)
+        form = choice.cheapest_form(primitives, plan, keeps_inputs_apart=True)
+        t = recurrences.mapped(primitives, plan, x)
+        [levels] = factor_planes(primitives, plan, t, directions)
         terms = form.run(PlaneColumns(primitives), levels).plane(2 ** len(directions) - 1)
     else:
         # A constant term may be far above its deviation of 1. It cancels only if it is rounded
         # as the kernels rounded its mean.
         is_exacting = statistics is not None and primitives.dtype == "float64"
-        form = products.cheapest_form(primitives, plan, keeps_inputs_apart=is_exacting)
-        t = factors.mapped(primitives, plan, x)
-        levels = factors.levels(primitives, plan, t) if form.n_levels > 1 else [t]
+        form = choice.cheapest_form(primitives, plan, keeps_inputs_apart=is_exacting)
+        t = recurrences.mapped(primitives, plan, x)
+        levels = recurrences.levels(primitives, plan, t) if form.n_levels > 1 else [t]
         terms = form.run(primitives, levels)
     if statistics is None:
         return terms
@@ -76,7 +77,7 @@ def _is_constant(plan: Plan) -> bool:
 def _owners(plan: Plan) -> tuple[np.ndarray, ...]:
     """For `factor_slots`, each factor's place among the used inputs; that of 1 is past the last."""
     places = np.append(len(plan.inputs), np.searchsorted(plan.inputs, plan.factors[:, 0]))
-    return tuple(places[slots] for slots in plan.derived(products.factor_slots))
+    return tuple(places[slots] for slots in plan.derived(choice.factor_slots))
 
 
 def _input_columns(plan: Plan) -> np.ndarray:
@@ -86,7 +87,7 @@ def _input_columns(plan: Plan) -> np.ndarray:
 def _slots_and_slopes(
     primitives: Primitives, plan: Plan, x: Array, directions: Sequence[Direction]
 ) -> list[Planes]:
-    found = factor_planes(primitives, plan, factors.mapped(primitives, plan, x), directions, 1)
+    found = factor_planes(primitives, plan, recurrences.mapped(primitives, plan, x), directions, 1)
     return [PlaneColumns(primitives).with_ones(each) for each in found]
 
 
@@ -99,14 +100,14 @@ def _pull_back(
         return primitives.ones_like(x) * 0.0
     columns = PlaneColumns(primitives)
     slots, slopes = _slots_and_slopes(primitives, plan, x, directions)
-    indices, shares = plan.derived(products.factor_slots), []
+    indices, shares = plan.derived(choice.factor_slots), []
     taken = [columns.take(slots, index) for index in indices]
     for at, (index, owners) in enumerate(zip(indices, plan.derived(_owners), strict=True)):
         planes = reduce(mul, taken[:at] + taken[at + 1 :], columns.take(slopes, index))
         share = planes.plane(2 ** len(directions) - 1) * cotangent
         shares.append(primitives.add_at(share, owners, n_inputs + 1))
     by_t = primitives.columns(reduce(add, shares), 0, n_inputs)
-    by_x = factors.chain_factor(primitives, plan, by_t, 1)
+    by_x = recurrences.chain_factor(primitives, plan, by_t, 1)
     if n_inputs < plan.n_features:
         return primitives.add_at(by_x, plan.derived(_input_columns), plan.n_features)
     return by_x
@@ -116,7 +117,7 @@ def _shares(plan: Plan) -> tuple[np.ndarray, ...] | None:
     """For every factor of every term, input by input: the term, its slot, and the others' slots."""
     if plan.derived(_is_constant):
         return None
-    slots, owners = np.array(plan.derived(products.factor_slots)), np.array(plan.derived(_owners))
+    slots, owners = np.array(plan.derived(choice.factor_slots)), np.array(plan.derived(_owners))
     places, terms = np.nonzero(owners < len(plan.inputs))
     if len(plan.inputs) < plan.n_features or np.ptp(np.bincount(owners[places, terms])):
         return None
@@ -143,4 +144,6 @@ def gather_gradient(
     if statistics is not None:
         cotangent = cotangent / primitives.take(primitives.divisor(statistics[1]), terms)
     share = planes.plane(2 ** len(call.directions) - 1) * cotangent
-    return factors.chain_factor(primitives, plan, primitives.add_runs(share, plan.n_features), 1)
+    return recurrences.chain_factor(
+        primitives, plan, primitives.add_runs(share, plan.n_features), 1
+    )

@@ -21,7 +21,6 @@ from numba import types
 from numba.extending import intrinsic, overload
 
 from polycore.kernels.cpu.simd import storage
-from polycore.kernels.cpu.simd.blocks import block_move, side_of
 from polycore.kernels.cpu.simd.lanes import Intrinsic, element_of, width_of
 from polycore.kernels.cpu.simd.pointers import (
     PANEL_SLACK,
@@ -35,6 +34,7 @@ from polycore.kernels.cpu.simd.pointers import (
     width,
 )
 from polycore.kernels.cpu.simd.transfer import CACHE_LINE, JIT_OPTIONS, inlined, write
+from polycore.kernels.cpu.simd.transposes import block_move, side_of
 
 STREAMED_BYTES = 2**25  # a smaller output may still be in the cache when it is read
 _FEWEST_ROWS, _FEWEST_TERMS = 512, 16  # of a column-major output; of a row-major one

@@ -14,7 +14,6 @@ from numba.core.base import BaseContext
 from numba.core.typing import Signature
 from numba.extending import intrinsic, overload
 
-from polycore.kernels.cpu.simd.blocks import block_move, side_of, value_move
 from polycore.kernels.cpu.simd.lanes import Intrinsic, Lanes
 from polycore.kernels.cpu.simd.pointers import (
     Pointer,
@@ -25,6 +24,7 @@ from polycore.kernels.cpu.simd.pointers import (
     pointer_to,
     smaller,
 )
+from polycore.kernels.cpu.simd.transposes import block_move, side_of, value_move
 
 # Inner functions own no memory, and reference counting would cost more than a small tile.
 JIT_OPTIONS = {"_nrt": False, "error_model": "numpy", "no_cfunc_wrapper": True}

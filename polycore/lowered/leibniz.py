@@ -11,7 +11,7 @@ from operator import add
 import numpy as np
 
 from polycore.kernels.interface import Array, Direction
-from polycore.lowered import factors
+from polycore.lowered import recurrences
 from polycore.lowered.primitives import Primitives
 from polycore.terms.plan import Plan
 
@@ -66,13 +66,13 @@ def factor_planes(
     orders = [0]
     for direction in directions:
         orders += [order + direction.order for order in orders]
-    slopes = factors.slopes(primitives, plan, t, orders[-1] + further)
-    seeds = factors.seeds(primitives, plan, directions)
+    slopes = recurrences.slopes(primitives, plan, t, orders[-1] + further)
+    seeds = recurrences.seeds(primitives, plan, directions)
 
     @cache
     def levels(subset: int, extra: int) -> list[Array]:
         own = slopes[orders[subset] + extra]
-        return factors.times_seed(primitives, plan, own, seeds[subset]) if subset else own
+        return recurrences.times_seed(primitives, plan, own, seeds[subset]) if subset else own
 
     def level(at: int, extra: int) -> Planes:
         return Planes(lambda subset: levels(subset, extra)[at])

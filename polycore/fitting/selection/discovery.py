@@ -12,7 +12,7 @@ import numpy as np
 from polycore.basis import Basis
 from polycore.fitting import passes
 from polycore.fitting.passes import Pass, Rows, Runner
-from polycore.fitting.selection import precision
+from polycore.fitting.selection import visibility
 from polycore.fitting.selection.factors import as_tuples, terms_of
 from polycore.fitting.selection.input_noise import InputNoise
 from polycore.fitting.selection.reduction import triangle
@@ -108,9 +108,9 @@ def fit(basis: Basis, run: Runner) -> Selection:
             exact += [target] * bool(chosen.total <= chosen.floor)
     selection = unite([polynomials[target] for target in range(k)], "power", None, sample, summary)
     residuals = sample.y - selection.model.predict(sample.x)
-    precision.check_offsets(terms, residuals, sample, summary)
+    visibility.check_offsets(terms, residuals, sample, summary)
     for target in exact:
-        precision.check_exact(residuals[:, target], sample.y[:, target], summary.y_typical[target])
+        visibility.check_exact(residuals[:, target], sample.y[:, target], summary.y_typical[target])
     return selection
 
 
