@@ -108,7 +108,7 @@ def test_many_tiles_of_rows(most_terms, monkeypatch):
         (X, 4),
         (np.arange(40)[:, None] % 3, 2),
         (np.append(np.arange(39) % 3, 5)[:, None], 2),
-        (np.column_stack([X[:, 0], np.arange(40) % 2]), 7),
+        (np.column_stack([X[:14, 0], np.arange(14) % 2]), 6),  # of rank 13
         (X[:4], 0),
         (X[:1], 0),
         (np.ones((40, 1)), 0),
@@ -119,6 +119,30 @@ def test_it_stops_before_degrees_that_the_data_cannot_settle(x, count):
     assert len(model.loo_errors_) == count
     assert np.isfinite(model.loo_errors_).all()
     assert 1 <= model.degree_ <= max(count, 1)
+
+
+def test_a_rare_level_does_not_end_the_search():
+    x = np.column_stack([X[:, 0], np.arange(40) < 2])
+    y = 10 * X[:, 0] ** 2 + NOISE / 10
+    model = PolynomialRegressorCV(2).fit(x, y)
+    assert model.degree_ == 2
+    line = np.column_stack([np.ones(40), x])
+    rare = [
+        y[at] - line[at] @ np.linalg.lstsq(np.delete(line, at, 0), np.delete(y, at))[0]
+        for at in (0, 1)
+    ]
+    others = refitted_error(np.vander(X[2:, 0], 3), y[2:, None], np.ones(38))
+    first = refitted_error(line, y[:, None], np.ones(40))
+    assert_allclose(model.loo_errors_, [first, (38 * others + np.sum(np.square(rare))) / 40])
+
+
+def test_only_independent_terms_count_against_the_rows():
+    x = np.column_stack([sample(80), np.eye(6)[np.arange(80) % 6]])
+    y = 5 * x[:, :1] ** 3 + sample((80, 1), seed=1) / 10
+    model = PolynomialRegressorCV(4).fit(x, y)
+    designs = [oracle.expand(x, degree=degree, include_bias=True) for degree in (1, 2, 3, 4)]
+    assert_allclose(model.loo_errors_, [refitted_error(each, y, np.ones(80)) for each in designs])
+    assert model.degree_ == 3
 
 
 def test_a_row_that_every_degree_passes_through_is_left_out():

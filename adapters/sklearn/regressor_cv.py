@@ -14,8 +14,8 @@ class PolynomialRegressorCV(LeastSquaresPolynomial):
     """`PolynomialRegressor` at the degree that best predicts each row from the others.
 
     The errors are exact, and all come from one fit of the highest degree. It stops before a degree
-    that has as many terms as there are rows, adds nothing, or has a row that the others cannot
-    predict. Once fitted, it has all that a `PolynomialRegressor` has.
+    that the rows cannot settle, or that adds nothing. Once fitted, it has all that a
+    `PolynomialRegressor` has.
 
     Args:
         max_degree: the highest degree to try.

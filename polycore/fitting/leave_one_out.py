@@ -7,6 +7,7 @@ The hat matrix's entries H for the other rows then give h (1 - h) = Σ H², and 
 
 import operator
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from itertools import accumulate
 from typing import NamedTuple
@@ -29,6 +30,8 @@ _FARTHEST = 0.01  # of 1 - h, for a row that gets the second formula
 _OWN_ENTRY = 0.7  # a row's entry for any other row is 0.5 at most
 _FLOAT_REACH = 1e-4  # of the targets, for residuals that float64 gives closely enough
 _TIE = 1e-9
+_MOST_SPARE_TERMS = 2500  # in a fit with more terms than rows, which then takes a few seconds
+_RARE_ROWS = 0.25  # the share of the rows that may lie in levels too small for a degree
 
 
 class Choice(NamedTuple):
@@ -37,25 +40,22 @@ class Choice(NamedTuple):
     errors: np.ndarray  # weighted mean squares over rows and targets, for degrees 1, 2, ...
 
 
+class _Search(NamedTuple):
+    """From the fit of one highest degree. The errors and their rounding are as `_errors` gives."""
+
+    top: int
+    model: Model
+    errors: np.ndarray
+    rounding: float
+
+
 def choose(terms_of: Callable[[int], Basis], max_degree: int, run: Runner) -> Choice:
     """`terms_of(degree)` gives plain powers: those of the degree below, and then its own."""
     summary = solver.survey(terms_of(1).n_features, run)
-    top = _highest_degree(terms_of, max_degree, summary.n_rows)
     # Midway between small and large targets, so that the squares of both are in range.
     largest = abs(summary.y_range).max()
     unit = float(np.sqrt(largest) * np.sqrt(min(summary.y_typical.min(), largest))) or 1.0
-    found, is_careful = None, False
-    while found is None:
-        try:
-            model = solver.solve(terms_of(top), 0, run, summary, is_careful)
-        except limits.OutOfReach:
-            if top == 1:
-                raise
-            top = top * 3 // 4
-            continue
-        with np.errstate(all="ignore"):
-            found, is_careful = _errors(model, summary, unit, run, is_careful), True
-    errors, rounding = found
+    top, model, errors, rounding = _widest_search(terms_of, max_degree, summary, unit, run)
     is_best = errors <= errors.min(initial=np.inf) * (1 + _TIE) + rounding
     degree = int(is_best.argmax()) + 1 if len(errors) else 1
     if degree < top:
@@ -65,12 +65,52 @@ def choose(terms_of: Callable[[int], Basis], max_degree: int, run: Runner) -> Ch
         return Choice(solver.trimmed(model), degree, errors * unit * unit)
 
 
-def _highest_degree(terms_of: Callable[[int], Basis], max_degree: int, n_rows: int) -> int:
-    """The last that adds terms, and has fewer of them than rows."""
+def _widest_search(
+    terms_of: Callable[[int], Basis], max_degree: int, summary: Summary, unit: float, run: Runner
+) -> _Search:
+    def search(top: int) -> _Search:
+        found, is_careful = None, False
+        while found is None:
+            model = solver.solve(terms_of(top), 0, run, summary, is_careful)
+            with np.errstate(all="ignore"):
+                found, is_careful = _errors(model, summary, unit, run, is_careful), True
+        return _Search(top, model, *found)
+
+    top = _highest_degree(terms_of, max_degree, summary.n_rows)
+    while True:
+        try:
+            best = search(top)
+            break
+        except limits.OutOfReach:
+            if top == 1:
+                raise
+            max_degree = top = top * 3 // 4
+    # Most products of dummies are 0 or repeat, and the rows need settle only the other terms.
+    with suppress(limits.OutOfReach):
+        while len(best.errors) == best.top:
+            top = _highest_degree(terms_of, max_degree, _room(best, terms_of, summary.n_rows))
+            if top <= best.top or len((wider := search(top)).errors) <= best.top:
+                break
+            best = wider
+    return best
+
+
+def _room(search: _Search, terms_of: Callable[[int], Basis], n_rows: int) -> int:
+    """How many terms the rows could settle, if as few were independent as in the last degree."""
+    top, evidence = search.top, search.model.evidence
+    assert evidence is not None
+    count = terms_of(top).n_terms
+    added = count - (terms_of(top - 1).n_terms if top > 1 else terms_of(1).options.include_bias)
+    spare = (n_rows - search.model.rank) * added // int((evidence.degrees == top).sum())
+    return min(count + spare, _MOST_SPARE_TERMS)
+
+
+def _highest_degree(terms_of: Callable[[int], Basis], max_degree: int, room: int) -> int:
+    """The last that adds terms, and has fewer of them than `room`."""
     count = terms_of(1).n_terms
     for degree in range(2, min(max_degree, MAX_DEGREE + 1) + 1):
         lower, count = count, terms_of(degree).n_terms
-        if not lower < count < n_rows:
+        if not lower < count < room:
             return degree - 1
     return max_degree
 
@@ -136,8 +176,8 @@ def _errors(
 ) -> tuple[np.ndarray, float] | None:
     """The errors, and what rounding the targets can add to them, both over `unit` squared.
 
-    They end with the last degree at which the other rows settle each row. None if the fit was
-    not careful, and these rows need one that is.
+    They end with the last degree at which the other rows settle each row, but for rare levels. None
+    if the fit was not careful, and these rows need one that is.
     """
     evidence = model.evidence
     if evidence is None or evidence.directions is None or not evidence.degrees.any():
@@ -165,9 +205,13 @@ def _errors(
     counts = is_settled[0]
     if not (weight := (misses.weight + misses.weights[counts].sum()) * len(model.y_range.T)):
         return np.empty(0), 0
-    last = np.logical_and.accumulate(is_settled[:, counts].all(axis=1)).sum()
-    apart = residuals[:last, :, counts] / slack[:last, None, counts]
-    squares = misses.squares[:last] + (apart**2).sum(axis=(1, 2))
+    is_known = np.logical_and.accumulate(is_settled[:, counts])
+    # A rare level of a dummy must not end the search. Its rows keep their last miss.
+    has_levels = model.basis.n_features > 1 and model.rank < model.basis.n_terms
+    last = ((~is_known).sum(axis=1) <= has_levels * _RARE_ROWS * summary.n_rows).sum()
+    apart = ((residuals[..., counts] / slack[:, None, counts]) ** 2).sum(axis=1)
+    kept = np.take_along_axis(apart, is_known.cumsum(axis=0) - 1, axis=0)
+    squares = (misses.squares + kept.sum(axis=1))[:last]
     return squares / weight, (2 * _EPSILON) ** 2 * misses.target_squares / weight
 
 
