@@ -111,6 +111,8 @@ def not_a_number(origin: Origin, row: int, column: int, cell: object) -> BadData
         cause, advice = "Complex data not supported: ", "Pass the real and imaginary parts apart"
     elif isinstance(cell, np.timedelta64):
         advice = "Give the duration a unit of fixed length, such as days"
+    elif type(cell).__name__ == "Period":
+        advice = "Turn the periods into dates, with .dt.to_timestamp()"
     else:
         # scikit-learn's checks look for float's own words.
         advice = (

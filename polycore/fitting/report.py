@@ -119,7 +119,12 @@ def _table(headings: tuple[str, ...], *columns: np.ndarray | list) -> Table:
 
 
 def _text(value: str | float | None) -> str:
-    return "-" if value is None else f"{value:.6g}" if isinstance(value, float) else str(value)
+    return "-" if value is None else _digits(value) if isinstance(value, float) else str(value)
+
+
+def _digits(value: float) -> str:
+    """An R² just below 1 must not read as 1."""
+    return f"{value:.{12 if 0.999999 < value < 1 else 6}g}"
 
 
 def _as_text(table: Table) -> str:
