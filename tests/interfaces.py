@@ -94,7 +94,10 @@ class Torch:
             return self.layer(self.send(x)).cpu().numpy()
 
     def jvp(self, x, v):
-        return self.torch.func.jvp(self.layer, (self.send(x),), (self.send(v),))[1].cpu().numpy()
+        ad = self.torch.autograd.forward_ad  # `torch.func` would leave so few rows lowered
+        with self.mode(), ad.dual_level():
+            out = self.layer(ad.make_dual(self.send(x), self.send(v)))
+            return ad.unpack_dual(out).tangent.cpu().numpy()
 
     def vjp(self, x, g):
         x = self.send(x).requires_grad_()
