@@ -56,3 +56,9 @@ def pytest_runtest_setup(item):
         if os.environ.get("POLYCORE_REQUIRE_GPU"):
             pytest.fail("no GPU was found")
         pytest.skip("needs a GPU")
+
+
+@pytest.fixture(autouse=True)
+def _without_dasks_limit():
+    """A Dask cluster leaves it in this process's environment, where it turns new pools off."""
+    os.environ.pop("MALLOC_TRIM_THRESHOLD_", None)
