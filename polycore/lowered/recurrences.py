@@ -65,15 +65,12 @@ def mapped(primitives: Primitives, plan: Plan, x: Array) -> Array:
 def levels(primitives: Primitives, plan: Plan, t: Array) -> list[Array]:
     """The factors of degree 1, 2, and so on."""
     found, before, last = [t], None, primitives.alias(t)
-    scaled, scale = t, 1.0
     for growth, decay, stays in plan.derived(_tables, primitives.dtype).steps:
         if stays is not None:
             t, last = primitives.take(t, stays), primitives.take(last, stays)
             before = primitives.take(before, stays) if decay and before is not None else None
-            scaled, scale = t, 1.0
-        if growth != scale:
-            scaled, scale = t * growth, growth
-        level = scaled * last
+        # Scaling t first would leave one more array for a backward pass to hold.
+        level = t * last if growth == 1 else t * last * growth
         if decay:
             level = level - (decay if before is None else before if decay == 1 else before * decay)
         before, last = last, level
