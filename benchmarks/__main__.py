@@ -7,10 +7,10 @@ import time
 from importlib import import_module
 
 from benchmarks import chart, markdown, records
-from benchmarks.suites import PAGES
+from benchmarks.suites import PAGES, UNLISTED
 from benchmarks.tables import Settings
 
-SUITES = [suite for page in PAGES.values() for suite in page.suites]
+SUITES = [suite for page in PAGES.values() for suite in page.suites] + UNLISTED
 
 
 def measure(suite: str, part: str, settings: Settings) -> None:

@@ -49,7 +49,7 @@ def in_full(record: Record) -> Iterator[str]:
 
 def _section(tables: list[Record]) -> Iterator[str]:
     if races := [table for table in tables if table["kind"] == "race"]:
-        headings = "Work", "polycore", "Fastest rival", "Speed-up", "Least at", "Target"
+        headings = "Work", "polycore", "Fastest rival", "Speed-up", "Target"
         yield from _table(headings, (row for race in races for row in _summary(race)))
         for note in dict.fromkeys(race["note"] for race in races if race["note"]):
             yield from ("", note)
@@ -74,12 +74,13 @@ def _summary(race: Record) -> Iterator[Sequence[str]]:
         target = _score(_duration(seconds), [row["ours"] < seconds for row in rows])
     else:
         target = _score(_times(ratio), [each >= ratio for each in ratios]) if ratio else ""
+        if len(rows) > 1 and min(ratios) < ratio:
+            target += f", most at {min(rows, key=speed_up)['case']}"
     yield (
         race["title"],
         _span([row["ours"] for row in rows], _duration),
         ", ".join(libraries(map(_fastest, rows))),
         _times(statistics.median(ratios)) + spread,
-        min(rows, key=speed_up)["case"],
         target,
     )
     if firsts := [row for row in rows if "first_call" in row]:
@@ -89,7 +90,6 @@ def _summary(race: Record) -> Iterator[Sequence[str]]:
             _span([row["first_call"] for row in firsts], _duration),
             "the floor",
             f"{_span(over, _times)} its time",
-            firsts[over.index(max(over))]["case"],
             _score(_times(race["first_call"]), [each <= race["first_call"] for each in over]),
         )
 

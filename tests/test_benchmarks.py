@@ -42,7 +42,8 @@ def test_from_times_to_the_page_and_the_chart(tmp_path, monkeypatch):
     save(Race("Work", contest, [0.01, 0.02, 0.005], 2, bar="Bar"), ["Work", "Other"])
 
     page = markdown.page("cpu")
-    assert "| 5 ms to 20 ms | torch | 3× (1.5× to 6×) | 0.02 | 2×: **missed** in 1 of 3" in page
+    row = "| 5 ms to 20 ms | torch | 3× (1.5× to 6×) | 2×: **missed** in 1 of 3, most at 0.02 |"
+    assert row in page
     assert "| 2.0 MB | met |" in page
     assert "Gone" not in page
     assert list(chart.bars()) == [("Bar", "over the fastest of torch, slow", [3, 1.5, 6])]

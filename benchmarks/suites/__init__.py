@@ -18,7 +18,6 @@ PAGES = {
             "keras",
             "keras_jax",
             "jax",
-            "lowered",
             "sklearn",
             "fitting",
             "surrogates",
@@ -31,3 +30,5 @@ PAGES = {
     ),
     "gpu": Page("On a GPU", ["gpu"]),
 }
+# Only contributors need these. They are measured and saved too, and `--show` prints them.
+UNLISTED = ["lowered"]
