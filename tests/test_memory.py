@@ -175,7 +175,8 @@ def test_a_fork_shares_nothing_and_keeps_its_own_pool():
     )
 
 
-def test_what_is_kept_is_bounded_and_the_system_may_take_it():
+def what_is_kept_is_bounded_and_the_system_may_take_it():
+    memory._TICK = 30
     before = system_says("Rss")
     arrays = [filled(1, 60) for _ in range(6)] + [filled(1, 258)]
     del arrays
@@ -187,8 +188,8 @@ def test_what_is_kept_is_bounded_and_the_system_may_take_it():
     assert reused.min() == 2
 
 
-def test_a_buffer_goes_when_calls_stop_needing_it(monkeypatch):
-    monkeypatch.setattr(memory, "_TICK", 0.02)
+def a_buffer_goes_when_calls_stop_needing_it():
+    memory._TICK = 0.02
     before, held = system_says("Rss"), filled(1, 100)
     filled(1, 200)
     for _ in range(50):  # calls of another size go on
@@ -197,6 +198,15 @@ def test_a_buffer_goes_when_calls_stop_needing_it(monkeypatch):
     time.sleep(1)
     del held
     assert system_says("Rss") - before < 6
+
+
+@pytest.mark.parametrize(
+    "check",
+    [what_is_kept_is_bounded_and_the_system_may_take_it, a_buffer_goes_when_calls_stop_needing_it],
+)
+def test_by_the_systems_count(check):
+    """In a new process, where no other test's memory comes or goes."""
+    run_python(f"from {__name__} import {check.__name__} as check; check()")
 
 
 def test_kept_memory_gives_way_to_a_larger_output():
@@ -230,7 +240,7 @@ def test_a_system_without_the_means_allocates_afresh(lacks, monkeypatch):
         monkeypatch.setattr(mmap, "MADV_FREE", 9999)
         monkeypatch.setattr(mmap, "MADV_HUGEPAGE", 9999)
     assert filled(1, 40).ctypes.data % 64 == 0
-    assert not is_reused(40)
+    assert not memory._pool.idle  # malloc itself may hand out the same pages again
 
 
 def test_dask_workers_with_a_memory_limit_keep_nothing():
