@@ -27,11 +27,6 @@ def check_shape(name: str, shape: Sequence[int], expected: tuple[int, ...]) -> N
         raise ValueError(f"{name} has shape {tuple(shape)}, expected {expected}")
 
 
-def check_unmasked(name: str, value: np.ndarray) -> None:
-    if np.ma.is_masked(value):
-        raise ValueError(f"{name} has masked entries, expected none; fill them or drop their rows")
-
-
 def check_out(library: ModuleType, out: Any, x: Any) -> None:
     """`out` must be a writable array of `library`, NumPy or CuPy, that can take the terms of x."""
     if not isinstance(out, library.ndarray) or isinstance(out, np.ma.MaskedArray):
