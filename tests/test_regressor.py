@@ -17,8 +17,9 @@ from sklearn.pipeline import make_pipeline
 
 from polycore import Basis
 from polycore.adapters.sklearn import CoefficientWarning, PolynomialRegressor
-from polycore.fitting import passes, products
-from polycore.fitting.frame import choose_frame
+from polycore.fitting import passes
+from polycore.fitting.solve import products
+from polycore.fitting.solve.frame import choose_frame
 from tests import oracle, rational
 from tests.strategies import bases, sample
 

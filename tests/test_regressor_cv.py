@@ -10,7 +10,8 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 
 from polycore.adapters.sklearn import PolynomialRegressor, PolynomialRegressorCV
-from polycore.fitting import factor, limits, solver
+from polycore.fitting import limits
+from polycore.fitting.solve import factor, solver
 from polycore.kernels.cpu import leverages
 from tests import oracle, rational
 from tests.strategies import sample

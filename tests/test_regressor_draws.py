@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 from polycore.adapters.sklearn import CoefficientWarning, PolynomialRegressor
-from polycore.fitting import evaluation
 from polycore.fitting.limits import OutOfReach
+from polycore.fitting.model import evaluation
 from tests import oracle, rational
 
 pytestmark = pytest.mark.filterwarnings("error")

@@ -9,8 +9,9 @@ from numpy.testing import assert_allclose
 
 from polycore import Basis
 from polycore.adapters.sklearn import CoefficientWarning, PolynomialRegressor
-from polycore.fitting import evaluation, exact, rewriting
-from polycore.fitting.model import Model
+from polycore.fitting.model import evaluation, rewriting
+from polycore.fitting.model.fitted import Model
+from polycore.fitting.solve import exact
 from tests import oracle, rational
 from tests.strategies import sample
 

@@ -16,8 +16,8 @@ from sklearn.exceptions import NotFittedError
 
 from polycore import Basis
 from polycore.adapters.sklearn import PolynomialRegressor, SparsePolynomialRegressor
-from polycore.fitting import sobol
-from polycore.fitting.model import Model
+from polycore.fitting.model.fitted import Model
+from polycore.fitting.sobol import indices as sobol
 from tests import oracle, rational
 from tests.processes import ROOT
 

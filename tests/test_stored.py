@@ -11,7 +11,7 @@ import torch
 from polycore import Basis
 from polycore.adapters.keras import PolynomialExpansion
 from polycore.adapters.torch import PolynomialLinear
-from polycore.fitting.model import Model
+from polycore.fitting.model.fitted import Model
 from polycore.formats import FORMAT
 from tests import oracle, rational
 from tests.oracle import assert_close

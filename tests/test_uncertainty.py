@@ -16,7 +16,8 @@ from sklearn.preprocessing import StandardScaler
 from statsmodels.regression.linear_model import WLS
 
 from polycore.adapters.sklearn import CoefficientWarning, PolynomialRegressor
-from polycore.fitting import report, solver
+from polycore.fitting.inference import report
+from polycore.fitting.solve import solver
 from tests import oracle, rational
 from tests.strategies import bases, sample
 from tests.test_regressor import HARD

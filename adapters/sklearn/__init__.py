@@ -8,7 +8,7 @@ with requires("sklearn"):
     from polycore.adapters.sklearn.regressor import PolynomialRegressor
     from polycore.adapters.sklearn.regressor_cv import PolynomialRegressorCV
     from polycore.adapters.sklearn.selector import SparsePolynomialRegressor
-    from polycore.fitting.sobol import SobolIndices
+    from polycore.fitting.sobol.indices import SobolIndices
 
 __all__ = [
     "CoefficientWarning",

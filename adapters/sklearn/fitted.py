@@ -9,9 +9,9 @@ from sklearn.utils.validation import check_is_fitted
 from polycore.adapters.sklearn import inputs
 from polycore.adapters.sklearn.base import StreamingRegressor
 from polycore.adapters.sklearn.features import term_names
-from polycore.fitting import sobol
-from polycore.fitting.model import Model
-from polycore.fitting.sobol import SobolIndices
+from polycore.fitting.model.fitted import Model
+from polycore.fitting.sobol import indices as sobol
+from polycore.fitting.sobol.indices import SobolIndices
 from polycore.terms.options import whole_number
 
 

@@ -11,9 +11,9 @@ from sklearn.utils.validation import check_is_fitted
 from polycore.adapters.sklearn import training
 from polycore.adapters.sklearn.fitted import CoefficientWarning, FittedPolynomial
 from polycore.arrays.refusals import Origin
-from polycore.fitting import report
-from polycore.fitting.report import Report
-from polycore.fitting.uncertainty import Uncertainty, Undefined
+from polycore.fitting.inference import report
+from polycore.fitting.inference.report import Report
+from polycore.fitting.inference.uncertainty import Uncertainty, Undefined
 
 
 class LeastSquaresPolynomial(FittedPolynomial):

@@ -11,7 +11,7 @@ from sklearn.utils.validation import check_is_fitted
 
 from polycore import lowered
 from polycore.adapters.sklearn.onnx_graph import Graph, Tensor
-from polycore.fitting.model import Model
+from polycore.fitting.model.fitted import Model
 from polycore.lowered import pairs
 
 _LOWEST_OPSET = 11

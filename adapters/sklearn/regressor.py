@@ -7,8 +7,8 @@ import numpy as np
 
 from polycore.adapters.sklearn import inputs
 from polycore.adapters.sklearn.inference import LeastSquaresPolynomial
-from polycore.fitting import solver
 from polycore.fitting.passes import Runner
+from polycore.fitting.solve import solver
 
 
 class PolynomialRegressor(LeastSquaresPolynomial):

@@ -5,8 +5,8 @@ from typing import Self
 from polycore.adapters.sklearn import inputs
 from polycore.adapters.sklearn.inference import LeastSquaresPolynomial
 from polycore.basis import Basis
-from polycore.fitting import leave_one_out
 from polycore.fitting.passes import Runner
+from polycore.fitting.solve import leave_one_out
 from polycore.terms.options import whole_number
 
 

@@ -13,8 +13,9 @@ from polycore.adapters.sklearn import inputs
 from polycore.adapters.sklearn.features import term_names
 from polycore.adapters.sklearn.fitted import FittedPolynomial
 from polycore.basis import Basis
+from polycore.fitting.equations import discovery
 from polycore.fitting.passes import Runner
-from polycore.fitting.selection import discovery, surrogate
+from polycore.fitting.surrogate import surrogate
 from polycore.terms.options import Bounds, Term, whole_number
 
 

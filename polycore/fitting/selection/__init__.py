@@ -1,1 +1,1 @@
-"""Fits that choose their own terms: `surrogate` to predict well, `equations` to be exact."""
+"""What `surrogate` and `equations` share: a sample of the rows, its terms and the result."""

@@ -6,11 +6,11 @@ from typing import NamedTuple
 import numpy as np
 
 from polycore.basis import Basis
-from polycore.fitting.equations import RowSizes, largest_ratios
-from polycore.fitting.model import Model
+from polycore.fitting.model.fitted import Model
+from polycore.fitting.model.raw import RowSizes, largest_ratios
 from polycore.fitting.passes import Summary, quantile_of_sizes
 from polycore.fitting.selection.sample import Sample
-from polycore.fitting.solver import is_skewed
+from polycore.fitting.solve.solver import is_skewed
 from polycore.terms.domains import Domain
 from polycore.terms.options import Term
 

@@ -1,0 +1,1 @@
+"""Equation discovery: the plain powers that noise cannot explain."""

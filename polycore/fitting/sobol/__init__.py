@@ -1,0 +1,1 @@
+"""Sobol's indices of a fitted polynomial, from its coefficients."""

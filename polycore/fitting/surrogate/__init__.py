@@ -1,0 +1,1 @@
+"""A sparse surrogate: the orthogonal terms that predict best."""
