@@ -1,10 +1,11 @@
 """A freed output's memory is reused, but only when nothing can see it, and it is not hoarded."""
 
-import errno
 import gc
-import mmap
 import pickle
 import re
+import signal
+import subprocess
+import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -24,15 +25,14 @@ MB = 2**20
 
 @pytest.fixture(autouse=True)
 def empty_pool(monkeypatch):
-    """Its clock is slow, so that a busy machine does not make buffers expire."""
+    """Buffers last long here, so that a busy machine does not make them expire."""
     memory.release()
-    monkeypatch.setattr(memory, "_pool", memory._Pool())
-    monkeypatch.setattr(memory, "_TICK", 30)
+    monkeypatch.setattr(memory, "_KEPT_SECONDS", 30)
     yield
     memory.release()
 
 
-def filled(value, megabytes=8):
+def filled(value, megabytes=36):
     array = memory.empty((megabytes * MB // 4096, 1024), np.float32)
     array.fill(value)
     return array
@@ -45,8 +45,8 @@ def system_says(field):
     )
 
 
-def is_reused(megabytes=8):
-    """Fresh pages hold zeros."""
+def is_reused(megabytes=36):
+    """Fresh pages hold zeros, and malloc takes fresh pages for anything over 32 MB."""
     return bool(memory.empty((megabytes * MB,), np.uint8).any())
 
 
@@ -68,8 +68,8 @@ def test_too_large_an_output_raises_memory_error():
 
 
 def test_a_buffer_serves_a_similar_size_only():
-    filled(1, 20)
-    assert [is_reused(megabytes) for megabytes in (8, 30, 20, 17)] == [False, False, True, True]
+    filled(1, 60)
+    assert [is_reused(megabytes) for megabytes in (36, 90, 60, 51)] == [False, False, True, True]
 
 
 HOLDERS = {
@@ -89,16 +89,16 @@ HOLDERS = {
 def test_nothing_is_reused_while_it_can_be_seen(hold):
     holder = hold(filled(1))
     assert not is_reused()
-    filled(2)
+    other = filled(2)
     assert (np.asarray(holder) == 1).all()
-    memory.release()
     del holder
     assert is_reused()
+    assert other.min() == 2
 
 
 @pytest.mark.parametrize("name", ["NumPy", "order C", "order F", "torch"])
 def test_outputs_come_from_the_pool(name):
-    x = np.full((80_000, 4), 2, np.float32)
+    x = np.full((280_000, 4), 2, np.float32)
     expand = {
         "NumPy": polycore.Basis(4, 3).expand,
         "order C": PolynomialFeatures(3).fit(x).transform,
@@ -108,7 +108,7 @@ def test_outputs_come_from_the_pool(name):
     last_terms = expand(x)[:, -1]
     expand(x + 1)
     assert (np.asarray(last_terms) == 8).all()
-    assert is_reused(10)
+    assert is_reused()
 
 
 def test_a_tensor_saved_for_backward_keeps_its_values():
@@ -145,17 +145,18 @@ def test_threads_never_share_a_buffer():
     """Each is also freed by another thread than the one that asked for it."""
     with ThreadPoolExecutor(4) as pool:
         for _ in range(20):
-            for value, array in enumerate(pool.map(filled, range(6))):
+            for value, array in enumerate(pool.map(filled, range(6), [5] * 6)):
                 assert array.min() == array.max() == value
 
 
 def test_a_fork_shares_nothing_and_keeps_its_own_pool():
     run_python(
         """
-        import os, time, numpy as np
+        import os, numpy as np
         from polycore.arrays import memory
+        memory._KEPT_SECONDS = 30
         def filled(value):
-            array = memory.empty((2**21,), "f4")
+            array = memory.empty((2**23,), "f4")
             was, array[:] = array[0], value
             return array, was
         (mine, _), (yours, _) = filled(1), filled(2)
@@ -164,49 +165,31 @@ def test_a_fork_shares_nothing_and_keeps_its_own_pool():
         if not child:
             os.read(from_parent, 1)
             del yours
-            results = [(mine == 1).all(), filled(5)[1], filled(6)[1]]
-            time.sleep(3)
-            os._exit([*results, filled(7)[1]] != [True, 0, 5, 0])
+            os._exit([(mine == 1).all(), filled(5)[1], filled(6)[1]] != [True, 0, 5])
         del mine
-        assert filled(4)[1] == 1
+        assert filled(4)[1] in (1, 3)
         os.write(to_child, b"x")
         assert os.waitpid(child, 0)[1] == 0 and (yours == 2).all()
         """
     )
 
 
-def what_is_kept_is_bounded_and_the_system_may_take_it():
-    memory._TICK = 30
-    before = system_says("Rss")
+def what_is_kept_is_bounded_and_soon_goes():
+    before, held = system_says("Rss"), filled(1, 50)
     arrays = [filled(1, 60) for _ in range(6)] + [filled(1, 258)]
     del arrays
-    assert 230 < system_says("Rss") - before < 256
-    memory._pool._tick(), memory._pool._tick()
-    assert system_says("LazyFree") > 230
-    reused = filled(2, 60)
-    assert system_says("LazyFree") < 190
-    assert reused.min() == 2
-
-
-def a_buffer_goes_when_calls_stop_needing_it():
-    memory._TICK = 0.02
-    before, held = system_says("Rss"), filled(1, 100)
-    filled(1, 200)
-    for _ in range(50):  # calls of another size go on
-        filled(1), time.sleep(0.02)
-    assert system_says("Rss") - before < 100 + 30
-    time.sleep(1)
+    assert system_says("Rss") - before < 256 + 10
+    for _ in range(40):  # calls of another size go on
+        filled(1, 8), time.sleep(0.05)
+    assert system_says("Rss") - before < 50 + 30
+    time.sleep(2)
     del held
-    assert system_says("Rss") - before < 6
+    assert system_says("Rss") - before < 15
 
 
-@pytest.mark.parametrize(
-    "check",
-    [what_is_kept_is_bounded_and_the_system_may_take_it, a_buffer_goes_when_calls_stop_needing_it],
-)
-def test_by_the_systems_count(check):
+def test_by_the_systems_count():
     """In a new process, where no other test's memory comes or goes."""
-    run_python(f"from {__name__} import {check.__name__} as check; check()")
+    run_python(f"from {__name__} import what_is_kept_is_bounded_and_soon_goes as check; check()")
 
 
 def test_kept_memory_gives_way_to_a_larger_output():
@@ -222,25 +205,55 @@ def test_kept_memory_gives_way_to_a_larger_output():
     )
 
 
-@pytest.mark.parametrize("lacks", ["MADV_FREE", "a kernel that knows it", "mappings", "threads"])
-def test_a_system_without_the_means_allocates_afresh(lacks, monkeypatch):
-    def fail(error):
-        def call(*_):
-            raise error
+LOOPS = {
+    "NumPy": """
+def step(): basis.expand(x) @ np.ones(basis.n_terms, "f4")
+""",
+    "torch": """
+import torch
+from polycore.adapters.torch import PolynomialExpansion
+model = torch.nn.Sequential(PolynomialExpansion(4, 3), torch.nn.Linear(basis.n_terms, 1))
+def step(): model(torch.from_numpy(x)).sum().backward()
+""",
+    "TensorFlow": """
+import tensorflow as tf
+from polycore.adapters.tensorflow import expand
+def step(): tf.reduce_sum(expand(tf.constant(x), basis))
+""",
+}
+UNTIL_STOPPED = """
+signal.signal(signal.SIGINT, signal.default_int_handler)
+signal.signal(signal.SIGTERM, lambda *_: sys.exit())
+step()
+for _ in range(30):
+    try:
+        print("running", flush=True)
+        end = time.monotonic() + 20
+        while time.monotonic() < end:
+            step()
+        sys.stdout.write("lost ")
+    except (KeyboardInterrupt, SystemExit):
+        pass
+print("running", flush=True)
+"""
 
-        return call
 
-    if lacks == "MADV_FREE":
-        monkeypatch.delattr(mmap, "MADV_FREE")
-    elif lacks == "mappings":
-        monkeypatch.setattr(mmap, "mmap", fail(OSError(errno.ENOMEM, "too many mappings")))
-    elif lacks == "threads":
-        monkeypatch.setattr("threading.Thread.start", fail(RuntimeError("no more threads")))
-    else:
-        monkeypatch.setattr(mmap, "MADV_FREE", 9999)
-        monkeypatch.setattr(mmap, "MADV_HUGEPAGE", 9999)
-    assert filled(1, 40).ctypes.data % 64 == 0
-    assert not memory._pool.idle  # malloc itself may hand out the same pages again
+@pytest.mark.parametrize("loop", LOOPS)
+def test_no_signal_is_lost_in_a_loop_that_frees_large_outputs(loop):
+    start = """
+import signal, sys, time, numpy as np, polycore
+basis, x = polycore.Basis(4, 3), np.ones((100_000, 4), "f4")
+"""
+    command = [sys.executable, "-c", start + LOOPS[loop] + UNTIL_STOPPED]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as child:
+        try:
+            for turn in range(30):
+                assert child.stdout.readline() == "running\n"
+                time.sleep(0.01 + turn / 3000)
+                child.send_signal(signal.SIGINT if turn % 2 else signal.SIGTERM)
+            assert child.stdout.readline() == "running\n"
+        finally:
+            child.kill()
 
 
 def test_dask_workers_with_a_memory_limit_keep_nothing():
@@ -250,7 +263,7 @@ def test_dask_workers_with_a_memory_limit_keep_nothing():
         from distributed import Client
         def growth():
             from polycore.arrays import memory
-            memory._TICK = 30
+            memory._KEPT_SECONDS = 30
             before = psutil.Process().memory_info().rss
             for megabytes in (40, 60, 90):
                 memory.empty((megabytes * 2**20,), "u1").fill(1)
