@@ -6,6 +6,7 @@ import dask.dataframe as dd
 import numpy as np
 import pandas as pd
 import pytest
+from dask.dataframe.dask_expr._shuffle import DiskShuffle
 from distributed import Client, LocalCluster
 from numpy.testing import assert_allclose
 
@@ -97,6 +98,9 @@ def test_inputs_with_shuffles_of_their_own_are_refused(step):
     df = SHUFFLES[step](lazy())
     assert_refused(df[COLUMNS].to_dask_array(), df.y.to_dask_array())
     assert_refused(df[COLUMNS], lazy().y)
+    for convert in (lambda array: array, lambda array: array.astype("f4").rechunk(500)):
+        arrays = (each.to_dask_array(lengths=True) for each in (df[COLUMNS], df.y))
+        assert_refused(*(convert(array).persist() for array in arrays))
     assert_refused(df[COLUMNS], df.y, TABLE.w.to_numpy(), match="X and sample_weight")
 
 
@@ -107,7 +111,11 @@ def test_an_index_in_another_order_is_refused():
 
 def test_data_that_change_between_passes_are_refused():
     df = STEPS["random order"](lazy())
-    assert_refused(df[COLUMNS].to_dask_array(), df.y.to_dask_array(), match="changed")
+    assert_refused(df[COLUMNS].to_dask_array(), df.y.to_dask_array())
+    x = da.from_array(TABLE[COLUMNS].to_numpy(), 300)
+    assert_refused(
+        x.map_blocks(lambda b: np.random.default_rng().permutation(b)), TABLE.y, match="changed"
+    )
     df = lazy().map_partitions(lambda part: part.sample(frac=0.5))
     assert_refused(df[COLUMNS], df.y, match="changed")
     df = lazy().map_partitions(lambda part: part[np.random.default_rng().random(len(part)) < 0.5])
@@ -132,12 +140,44 @@ def test_persisted_frames():
     assert_refused(merged[COLUMNS].persist(), merged.y.persist(), match="persisted apart")
 
 
-def test_inputs_in_a_fixed_order_pair_by_position():
-    y = dd.from_pandas(TABLE.y.set_axis(range(N, 2 * N)), npartitions=7)
-    assert_fits(lazy()[COLUMNS], y, TABLE.w.tolist())
-    assert_fits(TABLE[COLUMNS], lazy().y, da.from_array(TABLE.w.to_numpy(), chunks=77))
-    kept = lazy()[lazy().w > 0]
-    assert_fits(kept[COLUMNS].values, kept.y, 2.5)
+def test_plain_arrays_pair_by_position():
+    x, y = da.from_array(TABLE[COLUMNS].to_numpy(), 500), da.from_array(TABLE.y.to_numpy(), 77)
+    assert_fits(x, y, TABLE.w.tolist())
+    assert_fits(TABLE[COLUMNS].set_axis(range(N, 0, -1)), y, TABLE.w)
+    assert_fits((x * 1).persist(), (y + 0).persist(), TABLE.w)
+    loaded = da.from_delayed(dask.delayed(TABLE.w.to_numpy)(), (N,), int)
+    assert_fits(x, y + 0 * da.arange(N) * da.ones(N) * da.random.default_rng().random(N), loaded)
+
+
+@pytest.mark.parametrize("labels", [range(N), [f"row {at}" for at in range(N)], TABLE.key])
+def test_pandas_inputs_pair_by_their_labels(labels):
+    """`from_pandas` sorts by the index, which a split into training and test rows has shuffled."""
+    table = TABLE.set_axis(list(labels)).sample(frac=1, random_state=0)
+    X, y, w = table[COLUMNS], table.y, table.w
+    assert_refused(dd.from_pandas(X, 4), y)
+    assert_refused(X, dd.from_pandas(y, 4))
+    assert_refused(dd.from_pandas(X, 4), y.to_numpy(), match="only one has an index")
+    assert_refused(dd.from_pandas(X, 4), da.from_array(y.to_numpy()))
+    assert_refused(dd.from_pandas(X, 4).to_dask_array(lengths=True), y, match="lost its index")
+    assert_refused(dd.from_map(X.take, [range(N)]).values, y, match="lost its index")
+    assert_fits(dd.from_pandas(X, 4, sort=False), y, w)
+    assert_fits(*(dd.from_pandas(each, 2 + at) for at, each in enumerate([X, y, w])))
+
+
+def test_other_labels_are_refused():
+    assert_refused(lazy()[COLUMNS], dd.from_pandas(TABLE.y.set_axis(range(N, 2 * N)), 7))
+
+
+def test_steps_that_keep_the_order_need_no_labels():
+    df = SHUFFLES["merge"](lazy())
+    y = df.y + 0 * (df.y.mean() + df.y.cumsum() + df.y.shift().fillna(0))
+    assert_fits(df[COLUMNS], y, df.w)
+
+
+def test_a_shuffle_under_another_name_is_refused_too(monkeypatch):
+    monkeypatch.setattr(DiskShuffle, "_funcname", "rearrange", raising=False)
+    X, y = (dd.from_pandas(TABLE[["key", *names]], 5) for names in (COLUMNS, ["y"]))
+    assert_refused(X.merge(other(), on="key")[COLUMNS], y.merge(other(), on="key").y)
 
 
 def test_only_the_columns_in_use_are_read():
