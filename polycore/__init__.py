@@ -4,5 +4,7 @@ from polycore.basis import Basis, expand
 from polycore.kernels.cpu.threads import thread_limit
 from polycore.ranges import domain_of
 from polycore.standardizer import Standardizer
+from polycore.terms.families import Jacobi, Laguerre
 
-__all__ = ["Basis", "Standardizer", "domain_of", "expand", "thread_limit"]
+__version__ = "0.4.0"
+__all__ = ["Basis", "Jacobi", "Laguerre", "Standardizer", "domain_of", "expand", "thread_limit"]

@@ -7,12 +7,14 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from polycore.arrays.libraries import library_of
 from polycore.expansion import Expansion
 from polycore.formats import FORMAT, check_format
-from polycore.kernels.interface import Array
-from polycore.terms import naming
+from polycore.kernels.interface import Array, Intervals
+from polycore.terms.domains import check_domain
+from polycore.terms.families import Family, as_json
 from polycore.terms.options import Options, parse
 from polycore.terms.plan import Plan, make_plan
 
@@ -30,15 +32,14 @@ class Basis(Expansion):
         max_interaction: at most this many distinct inputs in a term; 1 gives pure powers.
         q_norm: in (0, 1]. It keeps the terms with `sum(exponent**q) <= degree**q`.
         terms: in place of `degree`, the terms wanted, in order, each a tuple of columns.
-        family: "power", "legendre", "chebyshev" or "hermite" (the probabilists').
+        family: "power", "legendre", "chebyshev", "hermite" (the probabilists'), or a
+            `Jacobi` or a `Laguerre`.
         domain: `(low, high)`, numbers or one per input, mapped to [-1, 1] first.
 
     >>> basis = polycore.Basis(3, terms=[(0,), (0, 2), (1, 1, 2)])
     >>> basis.expand([2, 3, 5])
     array([ 2., 10., 45.])
     """
-
-    options: Options
 
     def __init__(
         self,
@@ -50,7 +51,7 @@ class Basis(Expansion):
         max_interaction: int | None = None,
         q_norm: float | None = None,
         terms: Iterable[Iterable[int]] | None = None,
-        family: str = "power",
+        family: Family = "power",
         domain: Any = None,
     ) -> None:
         vars(self)["options"] = parse(
@@ -70,41 +71,30 @@ class Basis(Expansion):
         """The index tables that the kernels run. Not part of the public interface."""
         return make_plan(self.options)
 
-    @property
-    def n_features(self) -> int:
-        """The number of inputs, d."""
-        return self.options.n_features
+    @cached_property
+    def intervals(self) -> Intervals | None:  # type: ignore[override]
+        """The domain as the kernels take it. Not part of the public interface."""
+        if self.options.domain is None:
+            return None
+        ends = np.array(self.options.domain)
+        ends.flags.writeable = False
+        return Intervals(ends, memo={})
 
-    @property
-    def n_terms(self) -> int:
-        """The number of terms, P: exact and instant up to 4,000 digits, and refused beyond."""
-        return self.options.n_terms
+    def with_domain(self, domain: Any) -> "Basis":
+        """The same terms on another domain, or on none.
 
-    @property
-    def powers(self) -> np.ndarray:
-        """The exponent of every input in every term: (P, d).
-
-        >>> polycore.Basis(2, (2, 2)).powers.tolist()
-        [[2, 0], [1, 1], [0, 2]]
+        >>> polycore.Basis(1, 2).with_domain((0, 10)).expand([10.0])
+        array([1., 1.])
         """
-        plan = self.plan
-        powers = np.zeros((plan.n_terms, plan.n_features), np.int64)
-        columns, rows = plan.term_factors()
-        powers[columns, plan.factors[rows, 0]] = plan.factors[rows, 1]
-        return powers
-
-    def names(self, names: Iterable[object] | None = None) -> list[str]:
-        """A distinct name for each term, from the d names of the inputs (x0, x1, ... by default).
-
-        >>> polycore.Basis(2, 2).names(["a", "b"])
-        ['a', 'b', 'a^2', 'a b', 'b^2']
-        """
-        inputs = naming.input_names(names, self.n_features)
-        return naming.term_names(self.plan.factor_lists(), inputs, self.options.family)
+        bounds = None if domain is None else check_domain(domain, self.n_features)
+        basis = object.__new__(Basis)
+        vars(basis)["options"] = dataclasses.replace(self.options, domain=bounds)
+        return basis
 
     def arguments(self) -> dict[str, Any]:
         """The constructor's arguments, less those left at their defaults: `Basis(**arguments)`."""
         fields = {f.name: getattr(self.options, f.name) for f in dataclasses.fields(Options)}
+        fields["domain"] = self.domain
         return {
             name: value for name, value in fields.items() if value not in (None, False, "power")
         }
@@ -112,7 +102,7 @@ class Basis(Expansion):
     @cached_property
     def text(self) -> str:
         """The arguments as JSON, by which files name a basis. Not part of the public interface."""
-        return json.dumps(self.arguments())
+        return json.dumps(self.arguments(), default=as_json)
 
     @staticmethod
     def from_text(text: str) -> "Basis":
@@ -150,16 +140,41 @@ class Basis(Expansion):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         check_format(state["format"], "Basis")
-        Basis.__init__(self, **state["arguments"])
+        arguments = state["arguments"]
+        if "domain" in arguments:  # formats 1 and 2 hold tuples, which could be taken for pairs
+            arguments["domain"] = np.array(arguments["domain"])
+        Basis.__init__(self, **arguments)
 
 
-def expand(x: Any, degree: int | Sequence[int] | None = None, **options: Any) -> Array:
-    """The polynomial terms of x: (..., d) -> (..., P). The options are those of `Basis`.
+def expand(
+    x: Any,
+    degree: Expansion | int | Sequence[int] | None = None,
+    *,
+    dtype: DTypeLike | None = None,
+    **options: Any,
+) -> Array:
+    """The polynomial terms of x: (..., d) -> (..., P).
+
+    Args:
+        x: floats keep their dtype.
+        degree: a `Basis` or a `Standardizer`; or a degree, with the other `options` of `Basis`.
+        dtype: the result's type for integer input; float64 if None.
 
     >>> polycore.expand([2, 3, 5], 2)
     array([ 2.,  3.,  5.,  4.,  6., 10.,  9., 15., 25.])
     """
-    x = library_of(x).floats("x", x)
-    if x.ndim == 0 or x.shape[-1] == 0:
-        raise ValueError(f"x has shape {x.shape}, expected (..., d) with at least one feature")
-    return Basis(x.shape[-1], degree, **options).expand(x)
+    if dtype is not None and np.dtype(dtype).kind not in "fV":  # NumPy files bfloat16 under V
+        raise TypeError(f"dtype is {np.dtype(dtype)}, expected a float type")
+    library = library_of(x)
+    points = library.floats("x", x)
+    if isinstance(degree, Expansion):
+        if options:
+            raise TypeError(f"a basis has its own options, so give no {', '.join(options)}")
+        terms = degree.expand(points)
+    elif points.ndim == 0 or points.shape[-1] == 0:
+        raise ValueError(f"x has shape {points.shape}, expected (..., d) with at least one feature")
+    else:
+        terms = Basis(points.shape[-1], degree, **options).expand(points)
+    if dtype is not None and library.module.asarray(x).dtype.kind in "biu":
+        return terms.astype(dtype, copy=False)
+    return terms

@@ -12,8 +12,17 @@ from typing import NamedTuple
 
 from polycore import operations
 from polycore.arrays.spaces import Space
-from polycore.kernels.interface import Array, Direction, Statistics, Terms
+from polycore.kernels.interface import Array, Direction, Intervals, Statistics, Terms
 from polycore.terms.plan import Plan
+
+# Leaving a framework's graph or transform for a kernel takes about 0.1 ms, in which the lowered
+# form computes this many terms.
+SMALLEST_KERNEL_JOB = 2**15
+
+
+def pays_for_kernels(n_rows: int, n_terms: int) -> bool:
+    """Whether a call inside a graph or a transform is large enough to run on the kernels."""
+    return n_rows * n_terms >= SMALLEST_KERNEL_JOB
 
 
 class Operand(IntEnum):
@@ -96,10 +105,16 @@ class Call(NamedTuple):
         return Call(_X, x, weights, cotangent, directions[:at] + directions[at + 1 :])
 
 
-def run(space: Space, plan: Plan, statistics: Statistics | None, call: Call) -> Array:
+def run(
+    space: Space,
+    plan: Plan,
+    statistics: Statistics | None,
+    call: Call,
+    domain: Intervals | None = None,
+) -> Array:
     """The result of a call, from the kernels."""
     by, x, weights, cotangent, directions = call
-    terms = Terms(plan, x, statistics, directions)
+    terms = Terms(plan, x, statistics, directions, domain)
     if by == _COTANGENT:
         if weights is None:
             return operations.expand(space, terms)

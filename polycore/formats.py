@@ -1,6 +1,6 @@
 """The version of what users store: constructor arguments and learned values, never tables."""
 
-FORMAT = 2
+FORMAT = 3
 
 
 def check_format(version: int, stored: str) -> None:

@@ -31,7 +31,7 @@ def rows(array: Array) -> Array:
 
 def _checked(space: Space, terms: Terms) -> Terms:
     """The same terms with their arrays as matrices, if the kernels can take them."""
-    plan, x, statistics, directions = terms
+    plan, x, statistics, directions, domain = terms
     shape = x.shape
     if not (shape and shape[-1] == plan.n_features):
         check_points(shape, plan.n_features)
@@ -40,8 +40,11 @@ def _checked(space: Space, terms: Terms) -> Terms:
         memo = statistics.memo
         if memo is None or memo.get("checked size") != plan.n_terms:
             _check_statistics(space, statistics, plan.n_terms)
+    if domain is not None and domain.memo is None:
+        check_shape("domain", domain.ends.shape, (2, plan.n_features))
+        _check_state(space, "domain", domain.ends)
     if not directions:
-        return terms if len(shape) == 2 else Terms(plan, rows(x), statistics)
+        return terms if len(shape) == 2 else Terms(plan, rows(x), statistics, (), domain)
     if len(directions) > MOST_DIRECTIONS:
         raise ValueError(f"got {len(directions)} directions, expected at most {MOST_DIRECTIONS}")
     matrices: tuple[Direction, ...] = ()
@@ -49,7 +52,7 @@ def _checked(space: Space, terms: Terms) -> Terms:
         matrix = _operand(space, "the direction", each.vectors, tuple(shape), x)
         if len(shape) != 2:
             matrices += (Direction(matrix, each.order),)
-    return Terms(plan, rows(x), statistics, matrices) if matrices else terms
+    return Terms(plan, rows(x), statistics, matrices, domain) if matrices else terms
 
 
 def _check_statistics(space: Space, statistics: Statistics, size: int) -> None:
@@ -58,12 +61,16 @@ def _check_statistics(space: Space, statistics: Statistics, size: int) -> None:
     for name, vector in (("means", means), ("stds", stds)):
         if vector.shape != (size,):
             check_shape(name, vector.shape, (size,))
-        if not holder.is_float64_vector(vector):
-            raise TypeError(f"{name} has dtype {vector.dtype}, expected contiguous float64")
-        if holder is not HOST:
-            holder.check_memory(name, vector)
+        _check_state(holder, name, vector)
     if memo is not None:  # they never change
         memo["checked size"] = size
+
+
+def _check_state(space: Space, name: str, array: Array) -> None:
+    if not space.is_float64_vector(array):
+        raise TypeError(f"{name} has dtype {array.dtype}, expected contiguous float64")
+    if space is not HOST:
+        space.check_memory(name, array)
 
 
 def _operand(space: Space, name: str, array: Array, shape: tuple[int, ...], x: Array) -> Array:
@@ -85,7 +92,7 @@ def _checked_weights(space: Space, terms: Terms, weights: Array) -> Array:
 
 def _vanishes(terms: Terms) -> bool:
     """Whether there are no terms, or all are differentiated away."""
-    plan, _, _, directions = terms
+    plan, directions = terms.plan, terms.directions
     if not directions:
         return not plan.n_terms
     degree = plan.options.highest
@@ -112,7 +119,7 @@ def expand(space: Space, terms: Terms, out: Array | None = None) -> Array:
 
 
 def _gradient_array(space: Space, terms: Terms, vanishes: bool) -> Array:
-    plan, x, _, _ = terms
+    plan, x = terms.plan, terms.x
     out = space.empty(tuple(x.shape), x)
     if vanishes or len(plan.inputs) < plan.n_features:
         out[...] = 0
@@ -132,7 +139,7 @@ def pull_back(space: Space, terms: Terms, cotangent: Array, name: str = "the cot
 def part(terms: Terms, span: slice) -> Terms:
     """The terms of some rows of 2-D x."""
     directions = tuple(Direction(vectors[span], order) for vectors, order in terms.directions)
-    return Terms(terms.plan, terms.x[span], terms.statistics, directions)
+    return terms._replace(x=terms.x[span], directions=directions)
 
 
 def _blocks(space: Space, terms: Terms, is_filled: bool = True) -> Iterator[tuple[slice, Array]]:

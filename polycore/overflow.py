@@ -10,7 +10,7 @@ from polycore.arrays.numpy_input import floats
 from polycore.arrays.refusals import Origin
 from polycore.arrays.spaces import CPU_KERNELS
 from polycore.basis import Basis
-from polycore.kernels.interface import Terms
+from polycore.terms.families import recurrence_table
 from polycore.terms.options import Options
 
 
@@ -24,7 +24,7 @@ def expand(basis: Basis, values: np.ndarray, order: str, source: object) -> np.n
     if terms.size:
         if (blank := plan.memo.get(key := (__name__, dtype))) is None:
             blank = plan.memo[key] = np.array([_safe_size(plan.options, dtype), 0])
-        CPU_KERNELS.expand(Terms(plan, x), terms, watch := blank.copy())
+        CPU_KERNELS.expand(basis.terms_at(x), terms, watch := blank.copy())
         if watch.item(1):
             _check_dense(basis, x, terms, Origin("X", source))
     return terms
@@ -63,8 +63,11 @@ def _safe_size(options: Options, dtype: np.dtype) -> float:
     """Inputs up to this size, once mapped from their domain, give finite terms."""
     largest = float(np.finfo(dtype if dtype.kind == "f" else np.float32).max)
     size = (largest / 2) ** (1 / max(options.highest, 1))
-    # Each step of a recurrence multiplies by under 2 |t| + degree.
-    return size if options.family == "power" else (size - options.highest) / 2
+    if options.family == "power":
+        return size
+    # Each step of the recurrence multiplies by at most growth |f[1]| + decay + shift.
+    growth, decay, shift = abs(recurrence_table(options.family, options.highest, float)).max(axis=0)
+    return (size - decay - shift) / max(growth, 1)
 
 
 def _report(cell: str, dtype: np.dtype) -> None:

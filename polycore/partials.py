@@ -81,4 +81,4 @@ def _on_copies(space: Space, terms: Terms, order: int, out: Array) -> None:
         for column in range(d):
             unit[*[slice(None)] * axis, column, ..., column] = 1
     directions = tuple(map(Direction, units))
-    operations.expand(space, Terms(terms.plan, copies, terms.statistics, directions), out)
+    operations.expand(space, terms._replace(x=copies, directions=directions), out)

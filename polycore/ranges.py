@@ -7,21 +7,23 @@ from numpy.typing import ArrayLike
 
 from polycore.arrays.numpy_input import floats, is_on_gpu
 from polycore.terms.domains import Domain, widened
-from polycore.terms.families import check_family
+from polycore.terms.families import Family, Laguerre, check_family
 
 
-def domain_of(x: ArrayLike, family: str = "legendre") -> Domain:
+def domain_of(x: ArrayLike, family: Family = "legendre") -> Domain:
     """The `domain=` that suits the rows x, (..., d): float64 arrays `(low, high)`, each (d,).
 
-    It is each input's range, or its mean ± deviation for Hermite. NaN and infinity are left out,
-    and a constant input gets an interval around its value. x may be an array, a frame or a tensor.
+    It is each input's range. For Hermite it is the mean ± deviation, and for Laguerre it maps the
+    least value to 0 and the mean to alpha + 1, as their weights have it. NaN and infinity are left
+    out, and a constant input gets an interval around its value. x may be an array, a frame or a
+    tensor.
 
     >>> polycore.domain_of([[2000, 5], [2025, 3], [2010, 9]])
     (array([2000.,    3.]), array([2025.,    9.]))
     >>> polycore.domain_of([[10], [30]], family="hermite")
     (array([10.]), array([30.]))
     """
-    check_family(family)
+    family = check_family(family)
     rows = floats("x", _on_host(x))
     if not rows.ndim or not rows.size:
         raise ValueError(f"x has shape {rows.shape}, expected (..., d) with at least one value")
@@ -38,12 +40,15 @@ def _on_host(x: Any) -> ArrayLike:
     return x
 
 
-def _interval(values: np.ndarray, family: str) -> tuple[float, float]:
+def _interval(values: np.ndarray, family: Family) -> tuple[float, float]:
     values = values.astype(np.float64).ravel()
     values = values[np.isfinite(values)]
     if not values.size:
         return 0.0, 0.0
     low, high = values.min(), values.max()
+    if isinstance(family, Laguerre):
+        scale = (values - low).mean() / (family.alpha + 1)
+        return low - scale, low + scale
     if family != "hermite" or low == high:
         return low, high
     unit = (values - low) / (high - low)  # whose squares cannot overflow

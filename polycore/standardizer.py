@@ -23,8 +23,8 @@ _merge_lock = forks.wait_for(threading.RLock())
 class Standardizer(Expansion):
     """Expands to `(term - mean) / std`, with statistics merged over batches in float64.
 
-    It is off until first updated. Its array methods are those of `Basis`, on the standardized
-    terms.
+    It is off until first updated. It has the properties of its `Basis`, and the same array
+    methods, on the standardized terms.
 
     >>> standardizer = polycore.Standardizer(polycore.Basis(1, 2)).update([[-1.0], [1.0]])
     >>> standardizer.means, standardizer.stds
@@ -36,7 +36,8 @@ class Standardizer(Expansion):
     def __init__(self, basis: Basis) -> None:
         if not isinstance(basis, Basis):
             raise TypeError(f"basis is a {type(basis).__name__}, expected a polycore.Basis")
-        self._basis, self.plan = basis, basis.plan
+        self._basis, self.options = basis, basis.options
+        self.plan, self.intervals = basis.plan, basis.intervals
         self._watchers: set[Callable[[], None]] = set()
         self._add(Moments.empty(basis.n_terms), reset=True)
 
@@ -104,3 +105,21 @@ class Standardizer(Expansion):
         running = Running.checked(basis.n_terms, *stored)
         Standardizer.__init__(self, basis)
         self._add(running.moments, reset=True)
+
+
+def basis_of(expansion: object) -> Basis:
+    """The basis of an argument that may be a `Basis` or a `Standardizer`."""
+    if isinstance(expansion, Standardizer):
+        return expansion.basis
+    if isinstance(expansion, Basis):
+        return expansion
+    raise TypeError(
+        f"basis is a {type(expansion).__name__}, expected a polycore.Basis or a Standardizer"
+    )
+
+
+def running_of(expansion: object) -> Running:
+    """The statistics of a `Standardizer`, or for a `Basis` those that change nothing."""
+    if isinstance(expansion, Standardizer):
+        return Running.of(expansion._moments)
+    return Running.of(Moments.empty(basis_of(expansion).n_terms))

@@ -5,6 +5,7 @@ from collections import Counter
 
 import numpy as np
 from numpy import polynomial
+from scipy import special
 
 SERIES = {
     "power": polynomial.Polynomial,
@@ -44,6 +45,20 @@ def _norm(term, q):
     return sum(exponent**q for exponent in Counter(term).values()) ** (1 / q)
 
 
+def _factor(family, n, order, low, high, x):
+    """The polynomial of degree n, differentiated `order` times."""
+    if isinstance(family, str):
+        return SERIES[family].basis(n, domain=[low, high]).deriv(order)(x)
+    if order > n:
+        return np.zeros_like(x)
+    t, chain = (2 * x - low - high) / (high - low), (2 / (high - low)) ** order
+    if not hasattr(family, "beta"):
+        return (-1) ** order * chain * special.eval_genlaguerre(n - order, family.alpha + order, t)
+    a, b = family.alpha, family.beta
+    scale = special.poch(n + a + b + 1, order) / 2**order
+    return scale * chain * special.eval_jacobi(n - order, a + order, b + order, t)
+
+
 def derivative(x, by, family="power", domain=None, **options):
     """The terms of x, differentiated once by each input in `by`."""
     x = np.asarray(x, np.float64)
@@ -56,8 +71,9 @@ def derivative(x, by, family="power", domain=None, **options):
         exponents = Counter(term)
         for j in set(term) | set(by):
             if (j, exponents[j]) not in factors:
-                series = SERIES[family].basis(exponents[j], domain=[low[j], high[j]])
-                factors[j, exponents[j]] = series.deriv(by.count(j))(x[..., j])
+                factors[j, exponents[j]] = _factor(
+                    family, exponents[j], by.count(j), low[j], high[j], x[..., j]
+                )
             out[..., column] *= factors[j, exponents[j]]
     return out
 

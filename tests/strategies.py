@@ -3,14 +3,19 @@
 import numpy as np
 from hypothesis import strategies as st
 
+from polycore import Jacobi, Laguerre
+
+NAMED = ["power", "power", "legendre", "chebyshev", "hermite"]
+FAMILIES = [*NAMED, Jacobi(1.5, -0.5), Laguerre(0.5)]
+
 
 @st.composite
-def bases(draw, most_inputs=6, highest=5):
+def bases(draw, most_inputs=6, highest=5, families=NAMED):
     """(d, options) over every option."""
     d = draw(st.integers(1, most_inputs))
     options = {
         "include_bias": draw(st.booleans()),
-        "family": draw(st.sampled_from(["power", "power", "legendre", "chebyshev", "hermite"])),
+        "family": draw(st.sampled_from(families)),
         "domain": draw(st.sampled_from([None, None, (-2, 3), ([-1.5] * d, list(range(1, d + 1)))])),
     }
     if draw(st.integers(0, 2)) == 0:

@@ -10,11 +10,11 @@ from hypothesis import strategies as st
 
 from polycore import Basis, Standardizer, lowered
 from polycore.derivatives import Call, Operand
-from polycore.kernels.interface import Direction
-from polycore.lowered import choice, recurrences
+from polycore.kernels.interface import Direction, Intervals
+from polycore.lowered import choice, mapping, recurrences
 from tests import oracle
 from tests.oracle import assert_close
-from tests.strategies import bases, sample
+from tests.strategies import FAMILIES, bases, sample
 
 
 class NumpyPrimitives(lowered.Primitives):
@@ -36,6 +36,10 @@ class NumpyPrimitives(lowered.Primitives):
         np.add.at(out, (..., index), values)
         return out
 
+    def split(self, ends):
+        rounded = ends.astype(self.dtype)
+        return rounded, (ends - rounded).astype(self.dtype)
+
     def add_runs(self, values, width):
         return values.reshape(*values.shape[:-1], width, -1).sum(-1)
 
@@ -50,14 +54,18 @@ any_primitives = st.builds(
 
 
 @given(
-    bases(4, 4),
+    bases(4, 4, FAMILIES),
     any_primitives,
     st.sampled_from([(), (1,), (2,), (3,), (1, 1), (1, 2)]),
     st.booleans(),
+    st.booleans(),
 )
-def test_every_call(case, primitives, orders, is_standardized):
+@settings(max_examples=150)
+def test_every_call(case, primitives, orders, is_standardized, is_domain_constant):
     d, options = case
-    plan, x = Basis(d, **options).plan, sample((2, 3, d))
+    basis, x = Basis(d, **options), sample((2, 3, d))
+    plan, domain = basis.with_domain(None).plan, basis.intervals
+    domain = domain if is_domain_constant or domain is None else Intervals(domain.ends)
     directions = tuple(Direction(sample(x.shape, seed=1 + i), o) for i, o in enumerate(orders))
     means, stds = sample(plan.n_terms, seed=5), 2 + sample(plan.n_terms, seed=6)
     statistics = (means, stds) if is_standardized else None
@@ -65,7 +73,9 @@ def test_every_call(case, primitives, orders, is_standardized):
     weights, cotangent = sample((2, plan.n_terms), seed=7), sample((2, 3, 2), seed=8)
 
     def compute(by, *operands):
-        return lowered.compute(primitives, plan, Call(by, x, *operands, directions), statistics)
+        return lowered.compute(
+            primitives, plan, Call(by, x, *operands, directions), statistics, domain
+        )
 
     terms = (oracle.along(x, directions, **options) - (0 if orders else means)) / stds
     assert_close(compute(Operand.COTANGENT, None, None), terms)
@@ -78,7 +88,7 @@ def test_every_call(case, primitives, orders, is_standardized):
     assert_close(compute(Operand.X, None, cotangent @ weights), by_x)
     if lowered.can_gather_gradient(plan):
         call = Call(Operand.X, x, None, cotangent @ weights, directions)
-        assert_close(lowered.gather_gradient(primitives, plan, call, statistics), by_x)
+        assert_close(lowered.gather_gradient(primitives, plan, call, statistics, domain), by_x)
     else:
         assert "terms" in options or plan.n_terms <= options.get("include_bias", 0)
 
@@ -100,7 +110,8 @@ def test_every_form_gives_the_terms_in_a_new_array(case, is_compiled):
     d, options = case
     plan, primitives, x = Basis(d, **options).plan, NumpyPrimitives("float64"), sample((3, d))
     assume(plan.n_terms > options.get("include_bias", 0))
-    levels = recurrences.levels(primitives, plan, recurrences.mapped(primitives, plan, x))
+    inputs = mapping.input_map(primitives, plan, Basis(d, **options).intervals)
+    levels = recurrences.levels(primitives, plan, inputs.first_factors(x))
     for form in choice.candidates(plan, is_compiled, keeps_inputs_apart=False):
         terms = form.run(primitives, levels[: form.n_levels])
         assert_close(terms, oracle.expand(x, **options))
@@ -109,7 +120,7 @@ def test_every_form_gives_the_terms_in_a_new_array(case, is_compiled):
 
 def operations_of(basis, rows, is_compiled=False):
     """How often each primitive is used."""
-    primitives = mock.Mock(wraps=NumpyPrimitives("float64"), dtype="float64")
+    primitives = mock.Mock(wraps=NumpyPrimitives("float64"), dtype="float64", epsilon=1e-16)
     primitives.rows, primitives.is_compiled, primitives.is_brief = rows, is_compiled, False
     lowered.expand(primitives, basis.plan, sample((1, basis.n_features)))
     return Counter(call[0] for call in primitives.method_calls if call[0] != "alias")

@@ -1,5 +1,6 @@
 """The suites. `bench_NAME.py` has a `TITLE`, and `TABLES` of the kinds in `benchmarks.tables`."""
 
+from pathlib import Path
 from typing import NamedTuple
 
 
@@ -31,4 +32,7 @@ PAGES = {
     "gpu": Page("On a GPU", ["gpu"]),
 }
 # Only contributors need these. They are measured and saved too, and `--show` prints them.
-UNLISTED = ["lowered"]
+UNLISTED = sorted(
+    {path.stem.removeprefix("bench_") for path in Path(__file__).parent.glob("bench_*.py")}
+    - {suite for page in PAGES.values() for suite in page.suites}
+)

@@ -29,6 +29,17 @@ class Statistics(NamedTuple):
     memo: dict[object, Any] | None = None
 
 
+class Intervals(NamedTuple):
+    """A domain, as a contiguous float64 (2, d) array on x's device: the lows, then the highs.
+
+    Anyone may write to it between calls. From -1 to 1 it gives the same terms as no domain.
+    """
+
+    ends: Array
+    # Given only with a NumPy array that never changes, as for `Statistics`.
+    memo: dict[object, Any] | None = None
+
+
 class Direction(NamedTuple):
     """The operator `sum(vectors[j] * (d / dx[j]) ** order)`, with `vectors` shaped like x.
 
@@ -47,6 +58,7 @@ class Terms(NamedTuple):
     x: Array
     statistics: Statistics | None = None
     directions: tuple[Direction, ...] = ()
+    domain: Intervals | None = None
 
 
 class GroupMoments(NamedTuple):

@@ -8,9 +8,10 @@ from typing import TypeAlias
 import numpy as np
 
 from polycore.derivatives import Call, Operand
-from polycore.kernels.interface import Array, Direction
+from polycore.kernels.interface import Array, Direction, Intervals
 from polycore.lowered import choice, recurrences
 from polycore.lowered.leibniz import PlaneColumns, Planes, factor_planes
+from polycore.lowered.mapping import InputMap, input_map
 from polycore.lowered.primitives import Primitives
 from polycore.terms.plan import Plan
 
@@ -18,17 +19,24 @@ MeansAndStds: TypeAlias = tuple[Array, Array]
 
 
 def compute(
-    primitives: Primitives, plan: Plan, call: Call, statistics: MeansAndStds | None = None
+    primitives: Primitives,
+    plan: Plan,
+    call: Call,
+    statistics: MeansAndStds | None = None,
+    domain: Intervals | None = None,
 ) -> Array:
-    """The result of a call. Its operands and the statistics must have `primitives.dtype`."""
+    """The result of a call. Its operands and the statistics must have `primitives.dtype`.
+
+    The domain is a NumPy constant if it has a memo, and otherwise what `primitives.split` takes.
+    """
     by, x, weights, cotangent, directions = call
     if by == Operand.X:
         if weights is not None:
             cotangent = primitives.linear(cotangent, primitives.transposed(weights))
         if statistics is not None:
             cotangent = cotangent / primitives.divisor(statistics[1])
-        return _pull_back(primitives, plan, x, directions, cotangent)
-    terms = expand(primitives, plan, x, statistics, directions)
+        return _pull_back(input_map(primitives, plan, domain), plan, x, directions, cotangent)
+    terms = expand(primitives, plan, x, statistics, directions, domain)
     if by == Operand.WEIGHTS:
         return primitives.linear(primitives.transposed(cotangent), primitives.transposed(terms))
     return terms if weights is None else primitives.linear(terms, weights)
@@ -40,6 +48,7 @@ def expand(
     x: Array,
     statistics: MeansAndStds | None = None,
     directions: Sequence[Direction] = (),
+    domain: Intervals | None = None,
 ) -> Array:
     """The standardized terms, differentiated along the directions: (..., d) -> (..., P)."""
     if plan.derived(_is_constant):
@@ -47,15 +56,14 @@ def expand(
         terms = terms * 0.0 if directions else terms
     elif directions:
         form = choice.cheapest_form(primitives, plan, keeps_inputs_apart=True)
-        t = recurrences.mapped(primitives, plan, x)
-        [levels] = factor_planes(primitives, plan, t, directions)
+        [levels] = factor_planes(input_map(primitives, plan, domain), plan, x, directions)
         terms = form.run(PlaneColumns(primitives), levels).plane(2 ** len(directions) - 1)
     else:
         # A constant term may be far above its deviation of 1. It cancels only if it is rounded
         # as the kernels rounded its mean.
         is_exacting = statistics is not None and primitives.dtype == "float64"
         form = choice.cheapest_form(primitives, plan, keeps_inputs_apart=is_exacting)
-        t = recurrences.mapped(primitives, plan, x)
+        t = input_map(primitives, plan, domain).first_factors(x)
         levels = recurrences.levels(primitives, plan, t) if form.n_levels > 1 else [t]
         terms = form.run(primitives, levels)
     if statistics is None:
@@ -80,26 +88,22 @@ def _owners(plan: Plan) -> tuple[np.ndarray, ...]:
     return tuple(places[slots] for slots in plan.derived(choice.factor_slots))
 
 
-def _input_columns(plan: Plan) -> np.ndarray:
-    return np.ascontiguousarray(plan.inputs)
-
-
 def _slots_and_slopes(
-    primitives: Primitives, plan: Plan, x: Array, directions: Sequence[Direction]
+    inputs: InputMap, plan: Plan, x: Array, directions: Sequence[Direction]
 ) -> list[Planes]:
-    found = factor_planes(primitives, plan, recurrences.mapped(primitives, plan, x), directions, 1)
-    return [PlaneColumns(primitives).with_ones(each) for each in found]
+    found = factor_planes(inputs, plan, x, directions, 1)
+    return [PlaneColumns(inputs.primitives).with_ones(each) for each in found]
 
 
 def _pull_back(
-    primitives: Primitives, plan: Plan, x: Array, directions: Sequence[Direction], cotangent: Array
+    inputs: InputMap, plan: Plan, x: Array, directions: Sequence[Direction], cotangent: Array
 ) -> Array:
     """The product rule: each of a term's factors in turn gives way to its slope."""
-    n_inputs = len(plan.inputs)
+    primitives, n_inputs = inputs.primitives, len(plan.inputs)
     if plan.derived(_is_constant):
         return primitives.ones_like(x) * 0.0
     columns = PlaneColumns(primitives)
-    slots, slopes = _slots_and_slopes(primitives, plan, x, directions)
+    slots, slopes = _slots_and_slopes(inputs, plan, x, directions)
     indices, shares = plan.derived(choice.factor_slots), []
     taken = [columns.take(slots, index) for index in indices]
     for at, (index, owners) in enumerate(zip(indices, plan.derived(_owners), strict=True)):
@@ -107,9 +111,9 @@ def _pull_back(
         share = planes.plane(2 ** len(directions) - 1) * cotangent
         shares.append(primitives.add_at(share, owners, n_inputs + 1))
     by_t = primitives.columns(reduce(add, shares), 0, n_inputs)
-    by_x = recurrences.chain_factor(primitives, plan, by_t, 1)
-    if n_inputs < plan.n_features:
-        return primitives.add_at(by_x, plan.derived(_input_columns), plan.n_features)
+    by_x = inputs.chain(by_t, 1)
+    if inputs.inputs is not None:
+        return primitives.add_at(by_x, inputs.inputs, plan.n_features)
     return by_x
 
 
@@ -132,18 +136,21 @@ def can_gather_gradient(plan: Plan) -> bool:
 
 
 def gather_gradient(
-    primitives: Primitives, plan: Plan, call: Call, statistics: MeansAndStds | None = None
+    primitives: Primitives,
+    plan: Plan,
+    call: Call,
+    statistics: MeansAndStds | None = None,
+    domain: Intervals | None = None,
 ) -> Array:
     """`compute` for a gradient of the terms by x, in few operations and with no scatter."""
     shares, columns = plan.derived(_shares), PlaneColumns(primitives)
     assert shares is not None
     terms, own, *others = shares
-    slots, slopes = _slots_and_slopes(primitives, plan, call.x, call.directions)
+    inputs = input_map(primitives, plan, domain)
+    slots, slopes = _slots_and_slopes(inputs, plan, call.x, call.directions)
     planes = reduce(mul, [columns.take(slots, each) for each in others], columns.take(slopes, own))
     cotangent = primitives.take(call.cotangent, terms)
     if statistics is not None:
         cotangent = cotangent / primitives.take(primitives.divisor(statistics[1]), terms)
     share = planes.plane(2 ** len(call.directions) - 1) * cotangent
-    return recurrences.chain_factor(
-        primitives, plan, primitives.add_runs(share, plan.n_features), 1
-    )
+    return inputs.chain(primitives.add_runs(share, plan.n_features), 1)

@@ -12,6 +12,7 @@ import numpy as np
 
 from polycore.kernels.interface import Array, Direction
 from polycore.lowered import recurrences
+from polycore.lowered.mapping import InputMap
 from polycore.lowered.primitives import Primitives
 from polycore.terms.plan import Plan
 
@@ -60,14 +61,14 @@ class PlaneColumns:
 
 
 def factor_planes(
-    primitives: Primitives, plan: Plan, t: Array, directions: Sequence[Direction], further: int = 0
+    inputs: InputMap, plan: Plan, x: Array, directions: Sequence[Direction], further: int = 0
 ) -> list[list[Planes]]:
     """The factors by degree; and then the same, differentiated by t up to `further` more times."""
-    orders = [0]
+    primitives, t, orders = inputs.primitives, inputs.first_factors(x), [0]
     for direction in directions:
         orders += [order + direction.order for order in orders]
     slopes = recurrences.slopes(primitives, plan, t, orders[-1] + further)
-    seeds = recurrences.seeds(primitives, plan, directions)
+    seeds = recurrences.seeds(inputs, directions)
 
     @cache
     def levels(subset: int, extra: int) -> list[Array]:

@@ -4,16 +4,15 @@ The framework must round every operation as it is written: no fusing, and no reo
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
 
-from polycore.kernels.interface import Array
+from polycore.kernels.interface import Array, Intervals
 from polycore.lowered.calls import expand
 from polycore.lowered.primitives import Primitives
-from polycore.terms import domains
-from polycore.terms.plan import Plan, make_plan
+from polycore.terms.plan import Plan
 
 _SPLITTER = 2.0**27 + 1
 
@@ -60,6 +59,10 @@ def _halves(values: Array) -> tuple[Array, Array]:
 class _PairPrimitives(Primitives):
     single: Primitives = field(kw_only=True)
 
+    @property
+    def epsilon(self) -> float:
+        return 2.0**-104
+
     def constant(self, table: np.ndarray) -> _Pair:
         return _Pair(self.single.constant(table), 0.0)
 
@@ -77,14 +80,12 @@ class _PairPrimitives(Primitives):
         return _Pair(*(self.single.columns(part, start, stop) for part in values))
 
 
-def evaluate(primitives: Primitives, plan: Plan, x: Array, coef: np.ndarray) -> Array:
+def evaluate(
+    primitives: Primitives, plan: Plan, x: Array, coef: np.ndarray, domain: Intervals | None = None
+) -> Array:
     """x (..., d) and coef (2k, P), high parts first -> (..., k), rounded once to float64."""
     pairs, t = _PairPrimitives("float64", single=primitives), _Pair(x, x * 0.0)
-    if plan.options.domain is not None:  # here, because `expand` drops a small residue
-        low, high = np.array(plan.options.domain)
-        center, residue, gain = map(pairs.constant, domains.mapping(low, high, np.float64))
-        t = (t - center - residue) * gain
-    terms = expand(pairs, make_plan(replace(plan.options, domain=None)), t)
+    terms = expand(pairs, plan, t, domain=domain)
     # Each term once for each output, with zeros up to a power of two, so that halves can be added.
     k, count = len(coef) // 2, 2 ** (plan.n_terms - 1).bit_length()
     padded = np.pad(coef, ((0, 0), (0, count - plan.n_terms))).reshape(2, k, count)

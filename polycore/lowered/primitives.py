@@ -1,5 +1,6 @@
 """What the lowered form asks of a framework."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -14,7 +15,8 @@ class Primitives(ABC):
     """A framework's operations for one call. They act on the last axis.
 
     Its arrays also need `+`, `-`, `*` and `/`, which broadcast, with an array or a Python float on
-    the right. A NumPy table that is passed in lives as long as its plan, and never changes.
+    the right. A NumPy table that is passed in never changes. It lives as long as its plan or its
+    domain, so a cache of such tables must hold them weakly.
 
     The fields after `dtype` choose among forms that differ only in cost and in rounding.
     """
@@ -23,6 +25,11 @@ class Primitives(ABC):
     rows: int | None = None  # None where a graph leaves it open
     is_compiled: bool = False  # whether a compiler will fuse the operations
     is_brief: bool = False  # whether the work is so little that only their number counts
+
+    @property
+    def epsilon(self) -> float:
+        """The relative spacing of the values that the arithmetic gives."""
+        return float(np.finfo(self.dtype).eps)
 
     @abstractmethod
     def constant(self, table: np.ndarray) -> Array:
@@ -46,6 +53,13 @@ class Primitives(ABC):
         """A column of ones, and then the parts."""
         return self.concatenate([self.ones_like(self.columns(parts[0], 0, 1)), *parts])
 
+    def split(self, ends: Array) -> tuple[Array, Array]:
+        """A float64 array as two of `dtype`: its rounded values, and what the rounding lost.
+
+        Only a domain that is not a constant needs it.
+        """
+        raise NotImplementedError
+
     def alias(self, values: Array) -> Array:
         """The second operand of an array's product with itself."""
         return values
@@ -60,7 +74,7 @@ class Primitives(ABC):
 
     def transposed(self, values: Array) -> Array:
         """(..., k) -> (k, n). Only gradients need it."""
-        return values.reshape(-1, values.shape[-1]).T
+        return values.reshape(math.prod(values.shape[:-1]), values.shape[-1]).T
 
     def add_at(self, values: Array, index: np.ndarray, width: int) -> Array:
         """Adds each column into that of `width` zeros which `index` names.

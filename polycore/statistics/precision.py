@@ -35,7 +35,7 @@ def forbids_gain(std: float) -> bool:
     return std > 2.0**890
 
 
-def domain_exceeds_float32(plan: Plan, lost_bits: int) -> bool:
+def domain_exceeds_float32(plan: Plan, lost_bits: int, ends: np.ndarray | None = None) -> bool:
     """Whether rounding x to float32, before it is mapped from its domain, loses more bits."""
-    center, _, gain = plan.mapping(np.float64)
+    center, _, gain = plan.mapping(np.float64, ends)
     return bool((abs(center * gain) > 1 << lost_bits).any())

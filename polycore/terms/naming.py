@@ -4,7 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
 
-from polycore.terms.families import FAMILIES
+from polycore.terms.families import Family, recurrence_of
 
 Factors = Sequence[tuple[int, int]]  # (input, exponent) pairs
 
@@ -24,9 +24,9 @@ def input_names(names: Iterable[object] | None, n_features: int) -> list[str]:
     return texts
 
 
-def term_names(terms: Sequence[Factors], inputs: list[str], family: str) -> list[str]:
+def term_names(terms: Sequence[Factors], inputs: list[str], family: Family) -> list[str]:
     """One distinct name for each term."""
-    symbol = FAMILIES[family].symbol
+    symbol = recurrence_of(family).symbol
     if symbol:
         return [" ".join(f"{symbol}{e}({inputs[j]})" for j, e in term) or "1" for term in terms]
 

@@ -11,13 +11,13 @@ import numpy as np
 
 from polycore.terms import counting
 from polycore.terms.blocks import Block, q_norm_blocks, q_norm_bound
-from polycore.terms.families import check_family
+from polycore.terms.domains import Bounds, check_domain
+from polycore.terms.families import Family, check_family
 
 MAX_TERMS = 2**26
 MAX_DEGREE = 1000
 
 Term = tuple[int, ...]  # its columns in rising order, each as often as its exponent
-Bounds = tuple[float, ...]  # one end of every input's domain
 _Degree = TypeVar("_Degree")
 
 
@@ -32,8 +32,8 @@ class Options:
     max_interaction: int | None
     q_norm: float | None  # below 1: a norm of 1 keeps every term, and is stored as None
     terms: tuple[Term, ...] | None
-    family: str
-    domain: tuple[Bounds, Bounds] | None
+    family: Family
+    domain: Bounds | None
 
     @cached_property
     def highest(self) -> int:
@@ -117,7 +117,6 @@ def parse(
             raise TypeError(f"{name} must be True or False, got {flag!r}")
     if max_interaction is not None:
         max_interaction = whole_number("max_interaction", max_interaction, 1)
-    check_family(family)
     if (degree is None) == (terms is None):
         raise ValueError(
             f"give either degree or terms, got {'neither' if terms is None else 'both'}"
@@ -132,8 +131,8 @@ def parse(
         max_interaction,
         None if q_norm is None else _q_norm(q_norm),
         None if terms is None else _terms(terms, n_features),
-        str(family),
-        None if domain is None else _domain(domain, n_features),
+        check_family(family),
+        None if domain is None else check_domain(domain, n_features),
     )
     if options.degree == (0, 0) and not include_bias:
         raise ValueError("degree 0 without include_bias has no terms; expected a degree above 0")
@@ -216,20 +215,3 @@ def _check_terms_agree(options: Options) -> None:
         else:
             continue
         raise ValueError(f"terms has {term}, which {conflict}")
-
-
-def _domain(domain: object, n_features: int) -> tuple[Bounds, Bounds]:
-    try:
-        ends = domain if is_sequence(domain) else ()
-        low, high = (np.broadcast_to(np.asarray(end, float), n_features) for end in ends)
-    except (TypeError, ValueError):
-        raise ValueError(
-            f"domain must be (low, high), each a number or {n_features} numbers, got {domain!r}"
-        ) from None
-    bad = np.flatnonzero(~(np.isfinite(low) & np.isfinite(high) & (low < high)))
-    if bad.size:
-        raise ValueError(
-            f"domain is empty or not finite for input {bad[0]}: got "
-            f"({low[bad[0]]}, {high[bad[0]]}), expected finite low < high"
-        )
-    return tuple(low.tolist()), tuple(high.tolist())

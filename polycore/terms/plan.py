@@ -3,7 +3,7 @@
 A row of x is worked out in numbered *slots*, filled in this order:
 
 1. slot 0 holds 1;
-2. the inputs that some term uses, mapped from their domain;
+2. the family's polynomial of degree 1 in each input that some term uses;
 3. the family's polynomials of degree 2 and up in each input (with 2, the *factors*);
 4. *helpers*: products of factors that longer terms end in.
 
@@ -12,6 +12,7 @@ the rest of the term. Neighbours mostly share `left` and have consecutive `right
 hold *runs*, and stay tiny beside even one row of output.
 """
 
+import hashlib
 from collections import Counter
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
@@ -87,12 +88,43 @@ class Plan:
         highest = int(self.factors[:, 1].max(initial=1))
         return families.recurrence(self.options.family, highest, dtype)
 
-    def mapping(self, dtype: DTypeLike) -> np.ndarray:
-        """`polycore.terms.domains.mapping` over `inputs`. No domain gives no columns."""
-        if self.options.domain is None:
-            return np.empty((3, 0), dtype)
-        low, high = np.array(self.options.domain)[:, self.inputs]
-        return domains.mapping(low, high, dtype)
+    def recurrence_table(self, dtype: DTypeLike) -> np.ndarray:
+        """Rows of (growth, decay, shift) by degree; see `polycore.terms.families`."""
+        highest = int(self.factors[:, 1].max(initial=1))
+        return families.recurrence_table(self.options.family, highest, dtype)
+
+    def mapping(self, dtype: DTypeLike, ends: np.ndarray | None = None) -> np.ndarray:
+        """`polycore.terms.domains.mapping` over `inputs`, for a domain's (2, d) lows and highs.
+
+        It has no columns if there is no domain and the family's first polynomial is x itself.
+        """
+        family = self.options.family
+        if ends is None and self.options.domain is not None:
+            ends = np.array(self.options.domain)
+        if ends is None:
+            if isinstance(family, str):
+                return np.empty((3, 0), dtype)
+            ends = np.repeat([[-1.0], [1.0]], self.n_features, axis=1)
+        low, high = ends if len(self.inputs) == self.n_features else ends[:, self.inputs]
+        return domains.mapping(low, high, dtype, family)
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """16 hexadecimal digits that identify the terms and the family, however they were chosen.
+
+        Checkpoints hold it, so it must never change. A term is hashed as the sum of its exponents,
+        each times a fixed 64-bit number for its input.
+        """
+        numbers = np.cumprod(np.full(self.n_features, 0x9E3779B97F4A7C15, np.uint64))
+        inputs, exponents = self.factors.T
+        slots = np.insert(numbers[inputs] * exponents.astype(np.uint64), ONE, 0)
+        for left, right in map(unroll, self.stages):
+            slots = np.concatenate([slots, slots[left] + slots[right]])
+        left, right = unroll(self.outputs)
+        heading = f"{self.n_features} {families.as_json(self.options.family)}"
+        digest = hashlib.blake2b(heading.encode(), digest_size=8)
+        digest.update((slots[left] + slots[right]).astype("<u8").data)
+        return digest.hexdigest()
 
     def term_factors(self) -> tuple[np.ndarray, np.ndarray]:
         """Every term's factors, as arrays (output column, row of `factors`).

@@ -27,7 +27,7 @@ from polycore.kernels.cpu.simd.storage import STORED_TYPES
 from polycore.kernels.cpu.slots import compiled
 from polycore.kernels.cpu.steps import Step, Tables, make_steps
 from polycore.kernels.cpu.tiling import RowCost
-from polycore.kernels.interface import MOST_DIRECTIONS, Direction
+from polycore.kernels.interface import MOST_DIRECTIONS, Direction, Intervals
 from polycore.terms.plan import Plan
 
 _WORKER_GAP = 4096  # bytes, so that no core prefetches the scratch memory of the next
@@ -72,9 +72,9 @@ class Build:
         orders: tuple[int, ...] = (),
     ) -> None:
         panel = columns_in_panel(rows, dtype.itemsize)
-        self.dtype, self.rows = dtype, rows
+        self.dtype, self.rows, self._plan = dtype, rows, plan
         self._steps = plan.derived(make_steps, panel)
-        self._recurrence = plan.derived(Plan.recurrence, dtype)
+        self._recurrence = plan.derived(Plan.recurrence_table, dtype)
         self._planes = make_planes(plan, orders, sweep.has_adjoints)
         self.mapping, self._no_scaling = plan.mapping(dtype), np.empty((2, 0), dtype)
         values = cost.values + panel + PANEL_SLACK
@@ -85,12 +85,21 @@ class Build:
     def count_workers(self, x: np.ndarray) -> int:
         return min(threads.count_workers(len(x) * self._row_work), -(-len(x) // self.rows))
 
+    def _mapping_of(self, domain: Intervals) -> np.ndarray:
+        ends, memo = domain
+        if memo is None:
+            return self._plan.mapping(self.dtype, ends)
+        if (mapping := memo.get(self)) is None:
+            mapping = memo[self] = self._plan.mapping(self.dtype, ends)
+        return mapping
+
     def run(
         self,
         scaling: np.ndarray | None,
         directions: tuple[Direction, ...],
         operands: tuple[np.ndarray, ...],
         workers: int = 0,
+        domain: Intervals | None = None,
     ) -> None:
         """`workers`, if given, is what `count_workers` said."""
         x, given = operands[0], None
@@ -109,7 +118,8 @@ class Build:
         else:
             scratch = np.empty((workers or self.count_workers(x), self._scratch_bytes), np.uint8)
         table = self._no_scaling if scaling is None else scaling
-        arguments = self._steps, self._recurrence, self.mapping, table, scratch, given, operands
+        mapping = self.mapping if domain is None else self._mapping_of(domain)
+        arguments = self._steps, self._recurrence, mapping, table, scratch, given, operands
         if is_small:
             self._kernel.run_share(arguments, 0, 1)
             _spare_scratch.append(scratch)

@@ -40,16 +40,16 @@ class CpuKernels:
             if out.nbytes >= STREAMED_BYTES:
                 sweep = _STREAM[streamed_order(out)]
         build, scaling = _prepare(sweep, terms, 0, order)
-        build.run(scaling, terms.directions, (x, out, watch))
+        build.run(scaling, terms.directions, (x, out, watch), 0, terms.domain)
 
     def pull_back(self, terms: Terms, cotangent: np.ndarray, out: np.ndarray) -> None:
         build, scaling = _prepare(_PULL_BACK, terms)
-        build.run(scaling, terms.directions, (terms.x, cotangent, out))
+        build.run(scaling, terms.directions, (terms.x, cotangent, out), 0, terms.domain)
 
     def evaluate(self, terms: Terms, weights: np.ndarray, out: np.ndarray) -> None:
         build, scaling = _prepare(_EVALUATE, terms, len(weights))
         weights = np.ascontiguousarray(weights, build.dtype)
-        build.run(scaling, terms.directions, (terms.x, weights, out))
+        build.run(scaling, terms.directions, (terms.x, weights, out), 0, terms.domain)
 
     def evaluate_gradients(
         self,
@@ -65,7 +65,7 @@ class CpuKernels:
         sums = np.zeros((0 if for_weights is None else workers, *shape))
         weights = np.ascontiguousarray(x[:0] if for_x is None else weights, build.dtype)
         operands = x, weights, cotangent, x[:0] if for_x is None else for_x, sums
-        build.run(scaling, terms.directions, operands, workers)
+        build.run(scaling, terms.directions, operands, workers, terms.domain)
         if for_weights is not None:
             with np.errstate(all="ignore"):  # as quiet about overflow as the kernels are
                 for_weights[...] = sums[0] if workers == 1 else sums.sum(axis=0)
@@ -73,7 +73,7 @@ class CpuKernels:
     def moments(self, terms: Terms) -> GroupMoments:
         (build, scaling), n_terms = _prepare(_MOMENTS, terms), terms.plan.n_terms
         state = np.empty((build.count_workers(terms.x), build.rows, 3 * n_terms + 1))
-        build.run(scaling, (), (terms.x, state), len(state))
+        build.run(scaling, (), (terms.x, state), len(state), terms.domain)
         groups = state.reshape(-1, state.shape[2])
         return GroupMoments(groups[:, -1:], *np.split(groups[:, :-1], 3, axis=1))
 
@@ -82,7 +82,7 @@ def _prepare(
     sweep: Sweep, terms: Terms, outputs: int = 0, order: str = ""
 ) -> tuple[Build, np.ndarray | None]:
     """The build for a call, and its table of statistics."""
-    plan, x, statistics, directions = terms
+    plan, x, statistics, directions, _ = terms
     is_double = x.itemsize == 8 or sweep.has_state
     scaling = None
     if statistics is not None and (scaling := table_of(statistics, is_double)) is not None:

@@ -73,11 +73,13 @@ def _fill_slopes(slots: Pointer, planes: Planes, order: int, tables: Tables) -> 
     for at in range(tables.recurrence_start, tables.helpers_start):
         t, last, before, degree, length = tables.steps[at]
         weights = pointer_to(tables.recurrence, degree, 0)
-        growth, decay = weights[0], broadcast(slots, weights[1])
+        growth, decay, shift = weights[0], broadcast(slots, weights[1]), weights[2]
         for i in range(length):
             rise = times_unless_zero(own[last + i], slots[t + i]) + lower[last + i] * multiple
             fall = times_unless_zero(decay, own[before + i * (degree > 2)])
             own[slot + i] = rise * growth - fall
+        for i in range(length if shift != 0 else 0):
+            own[slot + i] = own[slot + i] + own[last + i] * shift
         slot += length
 
 

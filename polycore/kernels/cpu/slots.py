@@ -66,14 +66,17 @@ def fill_slots(slots: Pointer, x: np.ndarray, row: int, rows: int, tables: Table
         step = tables.steps[at]
         t, last = advance(slots, step.left), advance(slots, step.right)
         target, weights = advance(slots, slot), pointer_to(tables.recurrence, step.degree, 0)
-        growth, decay = weights[0], weights[1]
+        growth, decay, shift = weights[0], weights[1], weights[2]
+        before, stride = advance(slots, step.before), step.degree > 2
         if decay == 0:  # plain powers, where 0 * infinity must not appear
             for i in range(step.length):
                 target[i] = t[i] * last[i]
-        else:
-            before, stride = advance(slots, step.before), step.degree > 2
+        elif shift == 0:
             for i in range(step.length):
                 target[i] = t[i] * last[i] * growth - before[i * stride] * decay
+        else:
+            for i in range(step.length):
+                target[i] = (t[i] * growth + shift) * last[i] - before[i * stride] * decay
         slot += step.length
     helpers = advance(tables.steps, tables.helpers_start)
     multiply(slots, helpers, tables.n_slots - slot, advance(slots, slot))
@@ -124,13 +127,15 @@ def pull_factors(slots: Pointer, adjoints: Pointer, end: int, tables: Tables) ->
     for at in range(tables.helpers_start - 1, tables.recurrence_start - 1, -1):
         t, last, before, degree, length = tables.steps[at]
         weights = pointer_to(tables.recurrence, degree, 0)
-        growth, decay = weights[0], weights[1]
+        growth, decay, shift = weights[0], weights[1], weights[2]
         slot -= length
         cotangents = advance(adjoints, slot)
         for i in range(length):
             share = cotangents[i] * growth
             adjoints[t + i] = plus(adjoints[t + i], times(share, slots[last + i]))
             adjoints[last + i] = plus(adjoints[last + i], times(share, slots[t + i]))
+        for i in range(length if shift != 0 else 0):
+            adjoints[last + i] = adjoints[last + i] + cotangents[i] * shift
         for i in range(length if decay != 0 and degree > 2 else 0):
             adjoints[before + i] = adjoints[before + i] - cotangents[i] * decay
     for i in range(tables.mapping.shape[1]):
