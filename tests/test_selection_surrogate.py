@@ -117,6 +117,20 @@ def test_no_wild_values_just_beyond_the_sample(draw, n, function, family, bound)
     assert np.sqrt(np.median(ratios)) > 0.5
 
 
+def saturating(n, seed):
+    """A long-tailed input, on which high degrees are nearly dependent."""
+    x = np.column_stack([4 * np.exp(0.4 * noise(n, seed)), uniform(n, 1, seed)])
+    return x, x[:, 0] / (2 + x[:, 0]) + x[:, 1] / 2
+
+
+def test_nearly_dependent_terms_do_not_derail_the_search():
+    for seed in range(20):
+        x, y = saturating(200, seed)
+        model = SparsePolynomialRegressor().fit(x, y)
+        assert model.score(x, y) > 0.999
+        assert model.score(*saturating(50, 99)) > 0.999
+
+
 def test_a_designed_sample_allows_high_degrees():
     x, new_x = np.cos(np.pi * (np.arange(100) + 0.5) / 100)[:, None], uniform(500, 1)
     y, new_y = (1 / (1 + 25 * t[:, 0] ** 2) for t in (x, new_x))

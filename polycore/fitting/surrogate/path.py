@@ -10,6 +10,9 @@ from polycore.fitting.surrogate.candidates import Candidates
 from polycore.fitting.surrogate.pool import Pool
 
 _MOST_TERMS = 1000
+# The factor comes from Gram matrices, so its error is float64's rounding times the square of the
+# condition number. Near 1e8 it has no digits left, and each refinement makes the fit worse.
+_WORST_CONDITION = 1e6
 _CAUTION = 0.7  # the power of its hazard by which a term's gain is discounted
 
 
@@ -72,7 +75,7 @@ def find_path(
     pool = pool if candidates.is_complete else pool.copy()
     fit = _GrowingFit(y, n, min(max(n * 4 // 5, min(n, 2)), most_terms, _MOST_TERMS))
     constant = factors.columns(pool.terms[:1])
-    fit.append(constant, np.empty((1, 0)), 1 / np.linalg.norm(constant[:, :n], axis=1)[None])
+    fit.extend(constant, np.ones(1), np.zeros(1), 1, 0)
     chosen, floor = np.zeros(1, np.int64), rounding * n
     best_size, best_total, scanned_at, hazards = 1, np.inf, np.inf, np.empty(0)
     while fit.size < min(fit.room, best_size * 4 // 3 + 24) and fit.total > floor:
@@ -125,8 +128,9 @@ class _GrowingFit:
     def __init__(self, y: np.ndarray, n: int, room: int) -> None:
         self._y, self._n, self.room, self.size = y, n, room, 0
         self._columns, self._inverse = np.empty((room, len(y))), np.zeros((room, room))
-        self._coef, self._projections = np.zeros((2, room))
-        self.residuals = y[:n].copy()
+        self._coef, self._projections, self._lengths = np.zeros((3, room))
+        self.residuals = y[:n]
+        self._resize(0)
 
     def extend(
         self,
@@ -144,21 +148,26 @@ class _GrowingFit:
         gram -= overlaps @ overlaps.T
         # Below this, the running sum of squares has lost its digits.
         floor = max(floor, 1e-10 * self.total)
-        state = np.array([self.total, self._n - self.size, floor])
+        state = np.array([self.total or 1, self._n - self.size, floor])
         picks, inverse = np.full(most, -1), np.zeros((most, most))
         dots = training @ self.residuals
         loops.run(loops.pick, gram, dots, squares, worths, penalties, state, picks, inverse)
         picks = picks[picks >= 0]
-        self.append(columns[picks], overlaps[picks], inverse[: len(picks), : len(picks)])
+        old, new = self.size, self.size + len(picks)
+        self._columns[old:new], self._lengths[old:new] = columns[picks], np.sqrt(squares[picks])
+        corner = self._inverse[old:new, old:new] = inverse[: len(picks), : len(picks)]
+        self._inverse[:old, old:new] = self.inverse @ (overlaps[picks].T @ -corner)
+        # For columns of length 1, the size of R's inverse is about the condition number.
+        conditions = abs(self._inverse[:new, old:new]).T @ self._lengths[:new]
+        picks = picks[np.logical_and.accumulate(conditions < _WORST_CONDITION)]
+        self._resize(old + len(picks))
         return picks
 
-    def append(self, columns: np.ndarray, overlaps: np.ndarray, inverse: np.ndarray) -> None:
-        """`overlaps` are the columns' products with Q, and `inverse` is of R's new corner."""
-        old, new = self.size, self.size + len(columns)
-        self._columns[old:new], self._inverse[old:new, old:new] = columns, inverse
-        self._inverse[:old, old:new] = self._inverse[:old, :old] @ (overlaps.T @ -inverse)
-        self.size, self.columns, self.inverse = new, self._columns[:new], self._inverse[:new, :new]
-        self.coef, self.projections = self._coef[:new], self._projections[:new]
+    def _resize(self, size: int) -> None:
+        """Fits the first columns, by one step of iterative refinement from the last fit."""
+        self.size, self.columns = size, self._columns[:size]
+        self.inverse = self._inverse[:size, :size]
+        self.coef, self.projections = self._coef[:size], self._projections[:size]
         step = self.columns[:, : self._n] @ self.residuals @ self.inverse
         self.projections += step
         self.coef += self.inverse @ step
