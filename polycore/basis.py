@@ -104,6 +104,11 @@ class Basis(Expansion):
         """The arguments as JSON, by which files name a basis. Not part of the public interface."""
         return json.dumps(self.arguments(), default=as_json)
 
+    @cached_property
+    def terms_text(self) -> str:
+        """`text`, less the domain. Not part of the public interface."""
+        return self.with_domain(None).text
+
     @staticmethod
     def from_text(text: str) -> "Basis":
         return Basis(**json.loads(text))

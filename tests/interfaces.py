@@ -112,8 +112,8 @@ class Torch:
 
 
 class TorchLowered(Torch):
-    def mode(self):
-        return mock.patch("polycore.adapters.torch.interop.space_of", lambda x: None)
+    def __init__(self, d, **options):
+        super().__init__(d, lowered=True, **options)
 
 
 class TorchCuda(Torch):

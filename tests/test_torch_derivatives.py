@@ -12,7 +12,8 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn.utils import prune
 from torch.testing import assert_close
 
-from polycore.adapters.torch import PolynomialLinear, autograd, context, lowering
+from polycore import derivatives
+from polycore.adapters.torch import PolynomialLinear, context, lowering, routes
 from polycore.arrays.spaces import HOST
 from tests import oracle
 from tests.strategies import sample
@@ -25,7 +26,7 @@ CLOSE = {"rtol": 1e-9, "atol": 1e-9}
 @pytest.fixture
 def only_kernels(monkeypatch):
     """Even small jobs go to the kernels, and the lowered form fails."""
-    monkeypatch.setattr(autograd, "SMALLEST_TRANSFORMED_JOB", 0)
+    monkeypatch.setattr(derivatives, "SMALLEST_KERNEL_JOB", 0)
     monkeypatch.setattr(lowering, "_lower", None)
 
 
@@ -68,7 +69,7 @@ def test_every_nesting_to_depth_three(outputs, innermost, monkeypatch):
                 patch.setattr(HOST.kernels, "evaluate", None)
                 assert_close(nested(names, layer)(x), expected, **CLOSE, msg=f"lowered {names}")
             with monkeypatch.context() as patch:
-                patch.setattr(autograd, "SMALLEST_TRANSFORMED_JOB", 0)
+                patch.setattr(derivatives, "SMALLEST_KERNEL_JOB", 0)
                 patch.setattr(lowering, "_lower", None)
                 if outputs:  # it never holds the terms
                     patch.setattr(HOST.kernels, "expand", None)
@@ -102,7 +103,7 @@ def test_the_rows_of_vmap_count_towards_the_size_of_a_job(monkeypatch):
 
 @pytest.mark.parametrize("smallest", [0, 200, 10**9])
 def test_ensembles_and_derivatives_by_the_weights(smallest, monkeypatch):
-    monkeypatch.setattr(autograd, "SMALLEST_TRANSFORMED_JOB", smallest)
+    monkeypatch.setattr(derivatives, "SMALLEST_KERNEL_JOB", smallest)
     layer, x, weights = make_layer(2), points(4, 5), torch.from_numpy(sample((4, 2, 19)))
 
     def results(model):
@@ -125,14 +126,14 @@ def test_ensembles_and_derivatives_by_the_weights(smallest, monkeypatch):
 
 
 def test_orders_beyond_the_kernels_stay_right(monkeypatch):
-    monkeypatch.setattr(autograd, "MOST_DIRECTIONS", 1)
+    monkeypatch.setattr(routes, "MOST_DIRECTIONS", 1)
     layer = make_layer(2)
     results = (MODES["third derivatives"](each, points()) for each in (layer, Plain(layer)))
     assert_close(*results, **CLOSE)
 
 
 def test_functionalize(monkeypatch):
-    monkeypatch.setattr(autograd, "SMALLEST_TRANSFORMED_JOB", 0)
+    monkeypatch.setattr(derivatives, "SMALLEST_KERNEL_JOB", 0)
     layer = make_layer(2)
     assert_close(func.functionalize(func.jacrev(layer))(points()), func.jacrev(layer)(points()))
 
@@ -159,6 +160,7 @@ def test_a_gradient_by_x_spends_nothing_on_the_weights(monkeypatch):
         ("is_legacy_batched", lambda tensor: False),
         ("is_zero_tensor", lambda tensor: False),
         ("_will_execute", lambda node: False),
+        ("is_wrapped", lambda tensor: False),
         ("_interpreters", None),
         ("_interpreters", lambda: None),
         ("_set_forward_mode", None),
@@ -166,7 +168,7 @@ def test_a_gradient_by_x_spends_nothing_on_the_weights(monkeypatch):
     ],
 )
 def test_a_private_name_that_stops_working_gives_no_wrong_value(name, broken, monkeypatch):
-    monkeypatch.setattr(autograd, "SMALLEST_TRANSFORMED_JOB", 0)
+    monkeypatch.setattr(derivatives, "SMALLEST_KERNEL_JOB", 0)
     monkeypatch.setattr(context, name, broken)
     layer = make_layer(2)
     for mode in (
@@ -277,7 +279,7 @@ def test_random_programs_equal_those_on_a_plain_layer(seed, outputs, monkeypatch
         modes = [TRANSFORMS[name] for name in draws.choices(["grad", "jvp", "jacfwd"], k=depth)]
         split = draws.randint(0, depth)
         modes[split:] = [backward] * (depth - split)
-        monkeypatch.setattr(autograd, "SMALLEST_TRANSFORMED_JOB", smallest)
+        monkeypatch.setattr(derivatives, "SMALLEST_KERNEL_JOB", smallest)
 
         def run(model, before=before, after=after, modes=modes):
             def program(t):

@@ -14,8 +14,8 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
-from polycore.adapters.torch import PolynomialExpansion, PolynomialLinear, autograd, context
-from polycore.adapters.torch import functional as ours
+from polycore import derivatives
+from polycore.adapters.torch import PolynomialExpansion, PolynomialLinear, context, lowering
 from tests import oracle
 from tests.processes import run_python
 from tests.strategies import sample
@@ -23,7 +23,7 @@ from tests.strategies import sample
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
 
 
-TERMS = oracle.list_terms(3, 3)
+TERMS, OPTIONS = oracle.list_terms(3, 3), {"degree": 3, "domain": (-1, 1.5)}
 
 
 class Plain(nn.Module):
@@ -31,11 +31,11 @@ class Plain(nn.Module):
 
     def __init__(self, ours):
         super().__init__()
-        self.means, self.stds = map(torch.tensor, oracle.statistics(sample((30, 3)), degree=3))
+        self.means, self.stds = map(torch.tensor, oracle.statistics(sample((30, 3)), **OPTIONS))
         self.weight, self.bias = (copy.deepcopy(getattr(ours, n, None)) for n in ("weight", "bias"))
 
     def forward(self, x):
-        columns = []
+        columns, x = [], (x - 0.25) / 1.25
         for first, *rest in TERMS:
             columns.append(x[..., first])
             for column in rest:
@@ -46,7 +46,9 @@ class Plain(nn.Module):
 
 def make_layer(outputs):
     torch.manual_seed(0)
-    layer = PolynomialLinear(3, outputs, 3) if outputs else PolynomialExpansion(3, 3)
+    layer = (
+        PolynomialLinear(3, outputs, **OPTIONS) if outputs else PolynomialExpansion(3, **OPTIONS)
+    )
     layer.double().update_standardization(sample((30, 3)))
     return layer
 
@@ -123,6 +125,20 @@ def exported(layer, x, strict):
     return program.module()(points(9))
 
 
+def linearized(layer, x):
+    """Whatever does not depend on the tangent becomes a constant, which must stay as it is."""
+    out, linear = func.linearize(lambda x: layer(x).tanh(), x)
+    return out, [linear(x.cos()) for _ in range(3)]
+
+
+def called_twice(record):
+    def mode(layer, x):
+        graph = record(layer.requires_grad_(False), x)
+        return graph(x), graph(x.cos()), graph(x)
+
+    return mode
+
+
 class Subclass(torch.Tensor):
     pass
 
@@ -169,6 +185,13 @@ MODES = {
     "strict export": lambda layer, x: exported(layer, x, strict=True),
     "jit.trace": lambda layer, x: torch.jit.trace(layer, x)(points(9)),
     "make_fx": lambda layer, x: make_fx(lambda x: gradients(layer, x))(x)(x.cos()),
+    "linearize": linearized,
+    "linearize, frozen": lambda layer, x: linearized(layer.requires_grad_(False), x),
+    "a trace, twice": called_twice(torch.jit.trace),
+    "a graph, twice": called_twice(lambda layer, x: make_fx(layer)(x)),
+    "a fake graph, twice": called_twice(
+        lambda layer, x: make_fx(layer, tracing_mode="fake", _allow_non_fake_inputs=True)(x)
+    ),
     "symbolic trace": lambda layer, x: torch.fx.symbolic_trace(layer)(x),
 }
 
@@ -180,7 +203,7 @@ MODES = {
 )
 @pytest.mark.parametrize("mode", MODES)
 def test_equals_plain_operations(mode, outputs, smallest, monkeypatch):
-    monkeypatch.setattr(autograd, "SMALLEST_TRANSFORMED_JOB", smallest)
+    monkeypatch.setattr(derivatives, "SMALLEST_KERNEL_JOB", smallest)
     torch.compiler.reset()
     layer = make_layer(outputs)
     assert_close(
@@ -215,7 +238,7 @@ def test_the_operator_keeps_torchs_rules():
     layer = make_layer(2)
     for weight in (None, layer.weight):
         operands = points().requires_grad_(), weight, *[None] * 7
-        arguments = layer.basis.text, 2, [], layer.means, layer.stds, *operands
+        arguments = layer.basis.text, 2, [], layer.domain, layer.means, layer.stds, *operands
         assert set(torch.library.opcheck(torch.ops.polycore.expand, arguments).values()) == {
             "SUCCESS"
         }
@@ -278,8 +301,7 @@ def test_meta_device():
 
 def test_plain_calls_run_the_kernels(monkeypatch):
     layer = make_layer(0)
-    monkeypatch.setattr(ours, "lower", None)
-    monkeypatch.setattr(autograd, "lower", None)
+    monkeypatch.setattr(lowering, "_lower", None)
     saved = []
     with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
         gradients(layer, x := points(), lambda x: layer(x).sum(0))
@@ -292,7 +314,7 @@ def test_private_names_still_answer():
     assert not context.is_legacy_batched(points())
     seen = []
     func.vmap(lambda x: seen.append(context.is_transforming()) or x)(points())
-    func.jacfwd(func.jacrev(lambda x: seen.append(context.transforms()) or x))(points())
+    func.jacfwd(func.jacrev(lambda x: seen.append(context._transforms()) or x))(points())
     make_fx(lambda x: seen.append(context.count_dispatch_modes()) or x)(points())
     torch._vmap_internals._vmap(lambda x: seen.append(context.is_legacy_batched(x)) or x)(points())
     assert seen == [True, {"Vmap", "Jvp", "Grad"}, True, True]

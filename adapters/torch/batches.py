@@ -8,7 +8,8 @@ from torch import Tensor
 
 from polycore import measuring
 from polycore.adapters.torch import interop
-from polycore.adapters.torch.functional import accept
+from polycore.adapters.torch.expansions import TensorExpansion
+from polycore.adapters.torch.functional import accept, check_digits
 from polycore.arrays.dtypes import not_real
 from polycore.basis import Basis
 from polycore.statistics.moments import Moments, merge
@@ -19,11 +20,12 @@ def measure(x: Tensor | ArrayLike, basis: Basis) -> Moments:
         return basis.measure(x)
     if x.is_complex():
         raise not_real("x", x.dtype)
-    x = accept(x.detach(), basis.text)
+    x = accept(x.detach(), basis.terms_text)
+    check_digits(x, TensorExpansion(basis.terms_text, basis.intervals), basis.text)
     if (space := interop.space_of(x)) is None:
         x, space = x.cpu(), interop.CPU
     x = x if x.dtype is torch.float32 else x.double()
-    return measuring.measure(space, basis.plan, interop.as_array(space, x))
+    return measuring.measure(space, basis.plan, interop.as_array(space, x), basis.intervals)
 
 
 def measure_on_all_ranks(

@@ -1,60 +1,87 @@
-"""A user's tensor: checking it, settling its dtype, and choosing kernels or the lowered form."""
+"""A user's tensor: checking it, settling its dtype, and making a call of it."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from functools import lru_cache
 
 import torch
 from torch import Tensor
-from torch.func import debug_unwrap
 
-from polycore.adapters.torch import autograd, context, interop
-from polycore.adapters.torch.context import PLAIN_TYPES
-from polycore.adapters.torch.keys import key_of, sizes_of
+from polycore.adapters.torch import context, routes
+from polycore.adapters.torch.expansions import TensorExpansion, plan_of, sizes_of
 from polycore.adapters.torch.lowering import is_autocast, lower
 from polycore.arrays.checks import check_points
 from polycore.arrays.dtypes import operand_dtype
 from polycore.basis import Basis
 from polycore.derivatives import Call, Operand
-from polycore.kernels.interface import Statistics
+from polycore.standardizer import Standardizer, basis_of
+from polycore.terms.domains import check_resolved
 
 _TERMS, _WIDE = Operand.COTANGENT, (torch.float32, torch.float64)
+_ROUNDED_BY = "Autocast, or a model that was cast as a whole, may have rounded it."
 
 Derive = Callable[[Call], Call]
 
 
-class Job(NamedTuple):
-    key: str
-    statistics: Statistics | None
-    integer_dtype: torch.dtype  # of the result, for integer input
-    weight: Tensor | None = None
-    bias: Tensor | None = None
-
-
 def expand(
     x: Tensor,
-    basis: Basis,
+    basis: Basis | Standardizer,
     *,
     statistics: tuple[Tensor, Tensor] | None = None,
+    domain: Tensor | None = None,
     dtype: torch.dtype | None = None,
+    lowered: bool = False,
 ) -> Tensor:
     """The terms of x, differentiable to any order: (..., d) -> (..., P).
 
     Args:
         x: floats keep their dtype.
-        basis: the terms.
-        statistics: `(means, stds)`, two (P,) tensors on x's device, to standardize by.
+        basis: the terms. A `Standardizer` brings its present statistics.
+        statistics: `(means, stds)`, two (P,) tensors on x's device, to standardize by instead.
+        domain: the lows and the highs as a (2, d) tensor on x's device, in place of the basis's.
         dtype: the result's type for integer input; torch's default if None.
+        lowered: use torch's own operations, never the kernels.
 
     >>> expand(torch.tensor([2.0, 3.0]), polycore.Basis(2, 2))
     tensor([2., 3., 4., 6., 9.])
     """
-    if not isinstance(basis, Basis):
-        raise TypeError(f"basis is a {type(basis).__name__}, expected a polycore.Basis")
-    held = None
-    if statistics is not None:
-        means, stds = (each if each.is_mps else each.double() for each in statistics)
-        held = Statistics(means, stds)
-    return apply(Job(key_of(basis), held, dtype or torch.get_default_dtype()), x)
+    key, text = _texts_of(basis_of(basis))
+    x = accept(x, key)
+    if torch.compiler.is_compiling():
+        expansion = _traceable(key, basis, x.device)
+    else:
+        expansion = TensorExpansion(key, basis.intervals, basis.statistics)
+    if statistics is not None or domain is not None:
+        given = domain, *(statistics or (None, None))
+        expansion = expansion.with_tensors([_in_full_precision(each) for each in given])
+    noted = text if domain is None else key
+    return apply(x, expansion, noted, float_dtype(dtype), lowered)
+
+
+@context.constant_to_the_compiler
+def _texts_of(basis: Basis) -> tuple[str, str]:
+    return basis.terms_text, basis.text
+
+
+def _traceable(key: str, basis: Basis | Standardizer, device: torch.device) -> TensorExpansion:
+    """The compiler takes NumPy's arrays as inputs, so it follows a `Standardizer`'s updates."""
+    domain, statistics = basis.options.domain, basis.statistics
+    arrays = domain, *(statistics[:2] if statistics else (None, None))
+    tensors = [
+        each if each is None else torch.as_tensor(each, dtype=torch.float64).to(device)
+        for each in arrays
+    ]
+    return TensorExpansion(key).with_tensors(tensors)
+
+
+def _in_full_precision(tensor: Tensor | None) -> Tensor | None:
+    return tensor if tensor is None or tensor.is_mps else tensor.double()
+
+
+def float_dtype(dtype: torch.dtype | None) -> torch.dtype:
+    """A user's `dtype` argument."""
+    if dtype is not None and not (isinstance(dtype, torch.dtype) and dtype.is_floating_point):
+        raise TypeError(f"dtype is {dtype!r}, expected a float type such as torch.float32")
+    return dtype or torch.get_default_dtype()
 
 
 def accept(x: object, key: str) -> Tensor:
@@ -69,21 +96,37 @@ def accept(x: object, key: str) -> Tensor:
     return x
 
 
-def apply(job: Job, x: Tensor, derive: Derive | None = None) -> Tensor:
-    """The terms of x or their weighted sums; or the call that `derive` makes of that one."""
-    key, statistics, integer_dtype, weight, bias = job
-    x = accept(x, key)
-    result_dtype = dtype = x.dtype
-    held = statistics and statistics.means if weight is None else weight
+def apply(
+    x: Tensor,
+    expansion: TensorExpansion,
+    noted: str,
+    integer_dtype: torch.dtype,
+    lowered: bool,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    derive: Derive | None = None,
+) -> Tensor:
+    """The terms of an accepted x, or their weighted sums; or the call that `derive` makes of that.
+
+    `noted` is the text of the basis with its last known domain, for when that cannot be read.
+    """
+    _, _, statistics = expansion
+    held = statistics.means if statistics and statistics.memo is None else weight
     if not (held is None or (x.is_cpu and held.is_cpu) or x.device == held.device):
         _check_device(x, held)
-    if weight is not None or dtype not in _WIDE:
+    if torch.jit.is_tracing():
+        lowered = True
+    elif not torch.compiler.is_compiling():
+        expansion = expansion.read()
+    result_dtype = x.dtype
+    if result_dtype not in _WIDE:
+        check_digits(x, expansion, noted)
+    if weight is not None or result_dtype not in _WIDE:
         x, weight, result_dtype = _in_one_dtype(x, weight, integer_dtype)
     call = Call(_TERMS, x, weight)
-    out = _compute(key, statistics, call if derive is None else derive(call))
+    out = (lower if lowered else routes.compute)(expansion, derive(call) if derive else call)
     if bias is not None:
-        # In place saves a pass over the output, but a transform may have batched the bias alone.
-        out = out + bias if context.is_transforming() else out.add_(bias)
+        out = out + bias  # not in place, since a tracer may keep `out` as a constant
     return out if out.dtype == result_dtype else out.to(result_dtype)
 
 
@@ -92,6 +135,31 @@ def _check_device(x: Tensor, held: Tensor) -> None:
         raise ValueError(
             f"x is on {x.device}, but the layer is on {held.device}; expected one device"
         )
+
+
+def check_digits(x: Tensor, expansion: TensorExpansion, noted: str) -> None:
+    """Refuses halves that cannot tell the values of the domain apart."""
+    if (domain := expansion.domain) is None:
+        return
+    if domain.memo is None:
+        _check_against_noted(noted, x.dtype)
+    else:
+        check_resolved(_name(x.dtype), domain.ends, plan_of(expansion.key).inputs, _ROUNDED_BY)
+
+
+@context.constant_to_the_compiler
+def _check_against_noted(text: str, dtype: torch.dtype) -> None:
+    _check_once(text, dtype)
+
+
+@lru_cache(64)
+def _check_once(text: str, dtype: torch.dtype) -> None:
+    if domain := (basis := Basis.from_text(text)).intervals:
+        check_resolved(_name(dtype), domain.ends, basis.plan.inputs, _ROUNDED_BY)
+
+
+def _name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
 
 
 def _in_one_dtype(
@@ -112,48 +180,5 @@ def _in_one_dtype(
 def _operand_dtype(
     given: torch.dtype, result: torch.dtype, is_weighted: bool, is_mps: bool
 ) -> torch.dtype:
-    names = (str(each).removeprefix("torch.") for each in (given, result))
-    name = operand_dtype("x", next(names), next(names), is_weighted)
+    name = operand_dtype("x", _name(given), _name(result), is_weighted)
     return torch.float32 if is_mps and name == "float64" else getattr(torch, name)
-
-
-def _compute(key: str, statistics: Statistics | None, call: Call) -> Tensor:
-    x, weight, held = call.x, call.weights, () if statistics is None else statistics[:2]
-    is_plain = type(x) in PLAIN_TYPES and (weight is None or type(weight) in PLAIN_TYPES)
-    for each in held:
-        is_plain &= type(each) in PLAIN_TYPES and each.is_contiguous() and not each.requires_grad
-    if not is_plain or torch.jit.is_tracing():
-        return lower(key, statistics, call)
-    if torch.compiler.is_compiling():
-        is_lowered = context.is_exporting() or context.is_transforming()
-        suits_kernels = not is_lowered and (x.is_cpu or _has_kernels(x.device))
-        return (autograd.compute if suits_kernels else lower)(key, statistics, call)
-    is_transforming = context.is_transforming()
-    is_wrapped = is_transforming and any([debug_unwrap(each) is not each for each in held])
-    if is_wrapped:
-        is_constant = all(map(_is_untransformed, held))
-    else:
-        is_constant = not (context.in_forward_mode() and any(map(context.has_tangent, held)))
-    if statistics and is_constant and not (is_wrapped or context.count_dispatch_modes()):
-        statistics = interop.recall(statistics, sizes_of(key)[1])
-    is_small = is_transforming and autograd.is_small(key, x)
-    suits_kernels = is_constant and not is_small and interop.space_of(x) is not None
-    return (autograd.compute if suits_kernels else lower)(key, statistics, call)
-
-
-@context.constant_to_the_compiler
-def _has_kernels(device: torch.device) -> bool:
-    return interop.space_of(torch.empty(0, device=device)) is not None
-
-
-def _is_untransformed(statistic: Tensor) -> bool:
-    """`torch.func.grad` wraps all its arguments, even those that it does not differentiate by."""
-    inner = debug_unwrap(statistic, recurse=False)
-    if inner is statistic:
-        return not context.has_tangent(statistic)
-    return (
-        "Jvp" not in context.transforms()
-        and inner.ndim == statistic.ndim
-        and not inner.requires_grad
-        and _is_untransformed(inner)
-    )

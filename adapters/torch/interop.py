@@ -1,7 +1,6 @@
 """Running the kernels on tensors."""
 
-import ctypes
-from functools import lru_cache
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -11,14 +10,13 @@ from torch.utils.dlpack import to_dlpack
 
 from polycore import derivatives, operations
 from polycore.adapters.torch import context
+from polycore.adapters.torch.expansions import TensorExpansion, plan_of
 from polycore.arrays.spaces import HostSpace, Space
 from polycore.derivatives import Call
 from polycore.kernels.cpu.threads import thread_limit
-from polycore.kernels.interface import Array, Direction, Statistics, Terms
-from polycore.terms.plan import Plan
+from polycore.kernels.interface import Array, Direction, Intervals, Statistics, Terms
 
-_STRIDED, _BFLOAT16, _FLOAT64 = torch.strided, torch.bfloat16, torch.float64
-_FEW_TERMS = 1024
+_STRIDED, _BFLOAT16 = torch.strided, torch.bfloat16
 
 
 class _CpuSpace(HostSpace):
@@ -42,6 +40,16 @@ def space_of(x: Tensor) -> Space | None:
     from polycore.adapters.torch.cuda import cuda_space
 
     return cuda_space(x)
+
+
+@context.constant_to_the_compiler
+def has_kernels(device: torch.device) -> bool:
+    return _has_kernels(device)
+
+
+@cache
+def _has_kernels(device: torch.device) -> bool:
+    return device.type == "cuda" and space_of(torch.empty(0, device=device)) is not None
 
 
 class _Exported:
@@ -78,56 +86,21 @@ def _as_tensor(array: Array, dtype: torch.dtype) -> Tensor:
     return tensor.view(dtype) if dtype is _BFLOAT16 else tensor
 
 
-def snapshot(statistics: Statistics) -> Statistics:
-    """Copies for a backward pass, since the statistics may be updated before it runs."""
-    means, stds, memo = statistics
-    return Statistics(means.clone(), stds.clone(), {}) if memo is None else statistics
-
-
-def recall(statistics: Statistics, n_terms: int) -> Statistics | None:
-    """A snapshot, found by its values if they are few and on the CPU. None if they change nothing.
-
-    Copying and converting them anew would be a third of a small call.
-    """
-    means, stds, _ = statistics
-    if n_terms > _FEW_TERMS or space_of(means) is not CPU:
-        return statistics
-    first, second, size = means.data_ptr(), stds.data_ptr(), 8 * n_terms
-    is_whole = means.dtype is stds.dtype is _FLOAT64 and means.shape == stds.shape == (n_terms,)
-    is_offset = means.storage_offset() or stds.storage_offset()
-    if is_offset or not (is_whole and stds.is_cpu and first and second):
-        return statistics
-    return _snapshot_of(ctypes.string_at(first, size), ctypes.string_at(second, size))
-
-
-@lru_cache(maxsize=64)
-def _snapshot_of(means: bytes, stds: bytes) -> Statistics | None:
-    arrays = Statistics(np.frombuffer(means), np.frombuffer(stds), {})
-    if not arrays.means.any() and (arrays.stds == 1).all():
-        return None
-    first, second = (lasting_tensor(each.copy()) for each in arrays[:2])
-    return Statistics(first, second, {CPU: arrays})
-
-
-def lasting_tensor(array: np.ndarray, device: torch.device | str = "cpu") -> Tensor:
-    """A constant that can outlive the mode or the transform that it was made in."""
-    with torch.inference_mode(False):
-        return torch.func.debug_unwrap(torch.from_numpy(array).to(device))
-
-
-def run(plan: Plan, statistics: Statistics | None, call: Call, with_weights: bool = False) -> Any:
+def run(expansion: TensorExpansion, call: Call, with_weights: bool = False) -> Any:
     """The call's result. A gradient by x can bring that by the weights too, as a pair."""
     if context.is_watched_by_dynamo():
-        return torch.compiler.disable(run)(plan, statistics, call, with_weights)
+        return torch.compiler.disable(run)(expansion, call, with_weights)
     by, x, weights, cotangent, directions = call
     if (space := space_of(x)) is None:
         raise ValueError(f"x is on {x.device}, where polycore's kernels cannot run")
     if not (dtype := x.dtype).is_floating_point:  # a 16-bit integer would pass for bfloat16
         raise TypeError(f"x has dtype {dtype}, expected floats")
-    if statistics is not None:
-        means, stds, memo = statistics
-        held = memo and memo.get(space)
-        statistics = held or Statistics(as_array(space, means), as_array(space, stds))
+    key, domain, statistics = expansion
+    if domain and domain.memo is None:
+        domain = Intervals(as_array(space, domain.ends))
+    if statistics and statistics.memo is None:
+        statistics = Statistics(as_array(space, statistics.means), as_array(space, statistics.stds))
+    plan = plan_of(key)
     arrays = Call(
         by,
         as_array(space, x),
@@ -137,7 +110,7 @@ def run(plan: Plan, statistics: Statistics | None, call: Call, with_weights: boo
     )
     with thread_limit(torch.get_num_threads()):
         if not with_weights:
-            return _as_tensor(derivatives.run(space, plan, statistics, arrays), dtype)
-        terms = Terms(plan, arrays.x, statistics, arrays.directions)
+            return _as_tensor(derivatives.run(space, plan, statistics, arrays, domain), dtype)
+        terms = Terms(plan, arrays.x, statistics, arrays.directions, domain)
         pair = operations.evaluate_gradients(space, terms, arrays.weights, arrays.cotangent)
     return _as_tensor(pair[0], dtype), _as_tensor(pair[1], dtype)

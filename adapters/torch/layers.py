@@ -2,16 +2,18 @@
 
 from collections.abc import Iterable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 
 from polycore.adapters.torch import axes
-from polycore.adapters.torch.functional import Derive, Job, apply
+from polycore.adapters.torch.expansions import TensorExpansion
+from polycore.adapters.torch.functional import Derive, accept, apply
 from polycore.adapters.torch.state import StandardizedTerms, check_precision
 from polycore.basis import Basis
-from polycore.kernels.interface import Statistics
+from polycore.kernels.interface import Intervals, Statistics
+from polycore.standardizer import Standardizer, basis_of
 from polycore.terms.options import is_sequence, whole_number
 
 torch.fx.wrap("_forward")
@@ -20,37 +22,24 @@ torch.fx.wrap("_forward")
 def _forward(
     x: Tensor,
     key: str,
+    noted: str,
+    dtype: torch.dtype,
+    lowered: bool,
+    domain: Tensor,
     means: Tensor,
     stds: Tensor,
-    dtype: torch.dtype,
     weight: Tensor | None = None,
     bias: Tensor | None = None,
     derive: Derive | None = None,
 ) -> Tensor:
-    """Flat, so that `torch.fx` can record it."""
-    check_precision(means, stds)
-    return apply(Job(key, Statistics(means, stds), dtype, weight, bias), x, derive)
+    """Its arguments are flat, so that `torch.fx` can record it."""
+    check_precision(domain, means, stds)
+    expansion = TensorExpansion(key, Intervals(domain), Statistics(means, stds))
+    return apply(accept(x, key), expansion, noted, dtype, lowered, weight, bias, derive)
 
 
-class PolynomialExpansion(StandardizedTerms):
-    """The polynomial terms of the last axis: (..., d) -> (..., P). It has no parameters.
-
-    Args:
-        n_features: the number of inputs, d.
-        order: the degree, or a `(lowest, highest)` pair.
-        device: where the statistics live.
-        dtype: the result's type for integer input. Float input keeps its own.
-        options: those of `polycore.Basis`.
-
-    Attributes:
-        basis: the `polycore.Basis`.
-        n_expanded_features: the number of terms, P.
-        means: (P,), float64. The layer returns `(term - means) / stds`; they start at 0.
-        stds: (P,), float64; they start at 1.
-
-    >>> PolynomialExpansion(3, 2)(torch.tensor([2.0, 3.0, 5.0]))
-    tensor([ 2.,  3.,  5.,  4.,  6., 10.,  9., 15., 25.])
-    """
+class _Layer(StandardizedTerms):
+    order: int | Sequence[int] | None
 
     def __init__(
         self,
@@ -58,11 +47,59 @@ class PolynomialExpansion(StandardizedTerms):
         order: int | Sequence[int] | None = None,
         device: torch.types.Device = None,
         *,
+        degree: int | Sequence[int] | None = None,
         dtype: torch.dtype | None = None,
+        lowered: bool = False,
         **options: Any,
     ) -> None:
-        super().__init__(Basis(n_features, order, **options), device, dtype)
-        self.order = order
+        if order is not None and degree is not None:
+            raise ValueError("order is nnbma's word for degree; give one of them, got both")
+        degree = order if degree is None else degree
+        super().__init__(Basis(n_features, degree, **options), device, dtype, lowered)
+        self.order = degree
+
+    @property
+    def degree(self) -> int | Sequence[int] | None:
+        return self.order
+
+    def _compute(self, x: Tensor, *weighting: Any) -> Tensor:
+        held = self._buffers  # as attributes, they would take a tenth of a small call
+        state = held["domain"], held["means"], held["stds"]
+        return _forward(x, self._key, self._text, self._dtype, self.lowered, *state, *weighting)
+
+
+class PolynomialExpansion(_Layer):
+    """The polynomial terms of the last axis: (..., d) -> (..., P). It has no parameters.
+
+    Args:
+        n_features: the number of inputs, d.
+        order: the degree, or a `(lowest, highest)` pair. `degree=` means the same.
+        device: where the domain and the statistics live.
+        dtype: the result's type for integer input. Float input keeps its own.
+        lowered: use torch's own operations, never the kernels.
+        options: those of `polycore.Basis`.
+
+    Attributes:
+        basis: the `polycore.Basis`.
+        n_expanded_features: the number of terms, P.
+        domain: (2, d), float64: the lows and the highs; -1 and 1 if there is no domain.
+        means: (P,), float64. The layer returns `(term - means) / stds`; they start at 0.
+        stds: (P,), float64; they start at 1.
+
+    >>> PolynomialExpansion(3, 2)(torch.tensor([2.0, 3.0, 5.0]))
+    tensor([ 2.,  3.,  5.,  4.,  6., 10.,  9., 15., 25.])
+    """
+
+    @classmethod
+    def from_basis(cls, basis: Basis | Standardizer, **options: Any) -> Self:
+        """The layer of a `Basis`, or of a `Standardizer` with a copy of its statistics.
+
+        The options are `device`, `dtype` and `lowered`.
+
+        >>> PolynomialExpansion.from_basis(polycore.Basis(3, 2)).n_expanded_features
+        9
+        """
+        return cls(**basis_of(basis).arguments(), **options)._with_statistics_of(basis)
 
     @staticmethod
     def expanded_features(order: int | Sequence[int], n_features: int, **options: Any) -> int:
@@ -77,10 +114,10 @@ class PolynomialExpansion(StandardizedTerms):
         """There are none, and the statistics stay. FSDP calls this after `to_empty`."""
 
     def forward(self, x: Tensor) -> Tensor:
-        return _forward(x, self._key, self.means, self.stds, self._dtype)
+        return self._compute(x)
 
 
-class PolynomialLinear(StandardizedTerms):
+class PolynomialLinear(_Layer):
     """`PolynomialExpansion` then `nn.Linear`, never holding all the terms: (..., d) -> (..., k).
 
     `weight` is (k, P) and `bias` is (k,), initialized as `nn.Linear`'s are. The other arguments
@@ -103,23 +140,33 @@ class PolynomialLinear(StandardizedTerms):
         dtype: torch.dtype | None = None,
         **options: Any,
     ) -> None:
-        super().__init__(Basis(n_features, order, **options), device, dtype)
-        self.order, self.out_features = order, whole_number("out_features", out_features, 1)
+        super().__init__(n_features, order, device, dtype=dtype, **options)
+        self.out_features = whole_number("out_features", out_features, 1)
         linear = nn.Linear(self.n_expanded_features, out_features, bias, device, dtype)
         self.weight = linear.weight
         self.register_parameter("bias", linear.bias)
+
+    @classmethod
+    def from_basis(cls, basis: Basis | Standardizer, out_features: int, **options: Any) -> Self:
+        """As `PolynomialExpansion.from_basis`, with `bias` among the options.
+
+        >>> PolynomialLinear.from_basis(polycore.Basis(3, 2), 4).weight.shape
+        torch.Size([4, 9])
+        """
+        layer = cls(out_features=out_features, **basis_of(basis).arguments(), **options)
+        return layer._with_statistics_of(basis)
 
     def reset_parameters(self) -> None:
         """Draws a new weight and bias. The statistics stay."""
         nn.Linear.reset_parameters(self)  # type: ignore[arg-type]
 
     def forward(self, x: Tensor) -> Tensor:
-        return _forward(x, self._key, self.means, self.stds, self._dtype, self.weight, self.bias)
+        return self._compute(x, self.weight, self.bias)
 
     def _derived(self, x: Tensor, derive: Derive) -> Tensor:
         if self._forward_pre_hooks and "weight" not in self._parameters:
             self(x.new_empty(0, self.n_features))  # pruning and its like make the weight in a hook
-        return _forward(x, self._key, self.means, self.stds, self._dtype, self.weight, None, derive)
+        return self._compute(x, self.weight, None, derive)
 
     def derivative(self, x: Tensor, by: Iterable[int]) -> Tensor:
         """One partial derivative of the outputs: (..., d) -> (..., k).

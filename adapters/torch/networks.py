@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from itertools import pairwise
-from typing import Any
+from typing import Any, Self
 
 import torch
 from numpy.typing import ArrayLike
@@ -10,6 +10,8 @@ from torch import Tensor, nn
 
 from polycore.adapters.torch.layers import PolynomialExpansion
 from polycore.adapters.torch.state import LoadedWhole
+from polycore.basis import Basis
+from polycore.standardizer import Standardizer, basis_of
 from polycore.terms.options import whole_number
 
 
@@ -69,15 +71,15 @@ class PolynomialNetwork(LoadedWhole):
     def __init__(
         self,
         input_features: int,
-        order: int | Sequence[int] | None,
-        subnetwork: nn.Module,
+        order: int | Sequence[int] | None = None,
+        subnetwork: nn.Module | None = None,
         **options: Any,
     ) -> None:
         super().__init__()
         if not isinstance(subnetwork, nn.Module):
             raise TypeError(f"subnetwork is a {type(subnetwork).__name__}, expected an nn.Module")
-        self.input_features, self.order = input_features, order
         self.poly = PolynomialExpansion(input_features, order, **options)
+        self.input_features, self.order = input_features, self.poly.order
         self.subnetwork = subnetwork
         self._handover = (
             f"the expansion of {input_features} inputs gives the subnetwork "
@@ -86,6 +88,17 @@ class PolynomialNetwork(LoadedWhole):
         size = _declared_size(subnetwork, 0, ("input_features", "in_features", "n_features"))
         if size and size != self.poly.n_expanded_features:
             raise ValueError(f"{self._handover}, but the subnetwork takes {size}")
+
+    @classmethod
+    def from_basis(cls, basis: Basis | Standardizer, subnetwork: nn.Module, **options: Any) -> Self:
+        """As `PolynomialExpansion.from_basis`, in front of the subnetwork.
+
+        >>> network = PolynomialNetwork.from_basis(polycore.Basis(3, 2), torch.nn.Linear(9, 1))
+        """
+        options |= basis_of(basis).arguments()
+        network = cls(options.pop("n_features"), None, subnetwork, **options)
+        network.poly._with_statistics_of(basis)
+        return network
 
     @property
     def output_features(self) -> int | None:

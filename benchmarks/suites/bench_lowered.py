@@ -49,17 +49,14 @@ def compiled_step(form: rivals.Form, x: Any, g: Any) -> Call:
 
 
 def in_torch(case: Case, mode: Mode) -> Contest:
-    """No public switch forces the lowered form in torch, so this calls the adapter's own."""
     import torch
 
-    from polycore.adapters.torch.keys import key_of
-    from polycore.adapters.torch.lowering import lower
-    from polycore.derivatives import Call, Operand
+    from polycore.adapters.torch import expand
 
     torch.compiler.reset()
-    key, x = key_of(basis_of(case)), torch.from_numpy(case.points()).requires_grad_()
+    basis, x = basis_of(case), torch.from_numpy(case.points()).requires_grad_()
     g = torch.from_numpy(case.random(len(case.terms), 1))
-    ours = mode(lambda x: lower(key, None, Call(Operand.COTANGENT, x)), x, g)
+    ours = mode(lambda x: expand(x, basis, lowered=True), x, g)
     calls = {
         name: mode(form, x, g) for name, form in rivals.torch_forms(case, compile=False).items()
     }

@@ -121,6 +121,30 @@ def torch_linear(case: Case, outputs: int, device: str = "cpu") -> Contest:
     return Contest(step(fused), {"our layer + nn.Linear": apart}, expected)
 
 
+def ensemble_step(case: Case, members: int = 8) -> Contest:
+    """Each member has its own domain and statistics."""
+    import torch
+
+    from polycore.adapters.torch import PolynomialLinear
+
+    x = torch.from_numpy(case.points())
+    layers = [
+        PolynomialLinear(case.inputs, 1, case.degree, domain=(-1, 1 + at)) for at in range(members)
+    ]
+    for layer in layers:
+        layer.update_standardization(x)
+    state = torch.func.stack_module_state(layers)
+    stacked = torch.vmap(lambda own: torch.func.functional_call(layers[0], own, x))
+
+    def step(forward: Call) -> Any:
+        (out := forward()).square().sum().backward()
+        return out.detach()[..., 0].T
+
+    loop = partial(step, lambda: torch.stack([layer(x) for layer in layers]))
+    ours = partial(step, partial(stacked, state))
+    return Contest(ours, {"a loop over our layers": loop}, loop()[:CHECKED_ROWS].numpy())
+
+
 NETWORKS = [Case(16, 4, 3), Case(1000, 10, 2)]
 
 TITLE = "PyTorch"
@@ -151,4 +175,5 @@ TABLES = [
     Race(
         "`PolynomialLinear`, 256 outputs", partial(torch_linear, outputs=256), USUAL[1:2], 1 / 1.1
     ),
+    Race("An ensemble of eight by `vmap`", ensemble_step, [Case(4000, 6, 4)], 1 / 1.5),
 ]

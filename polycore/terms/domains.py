@@ -70,6 +70,11 @@ def mapping(
     return np.array([center, (low - half) + (high - half) + radius * root, slope / radius], dtype)
 
 
+def unit(n_features: int) -> np.ndarray:
+    """The (2, d) lows and highs that leave every input as it is."""
+    return np.repeat([[-1.0], [1.0]], n_features, axis=1)
+
+
 def widened(low: np.ndarray, high: np.ndarray) -> Domain:
     """The same intervals, except that a single point gets one with itself exactly in the middle."""
     margin = np.where(low < high, 0, np.where(low == 0, 1, abs(low)))
@@ -93,3 +98,9 @@ def check_resolved(dtype: str, ends: np.ndarray, inputs: np.ndarray, cause: str 
             f"domain, {ends[0, column]} to {ends[1, column]}. Keep x in float32 or float64 until "
             f"it is expanded. {cause}".rstrip()
         )
+
+
+def survives_rounding(ends: np.ndarray, itemsize: int) -> bool:
+    """Whether a stored domain in floats of so many bytes can stand for its float64 original."""
+    # Rounding an end to float32 then moves a mapped input by under 1e-4.
+    return itemsize >= 4 and bool((abs(ends) < 1024 * (ends[1] - ends[0])).all())

@@ -104,7 +104,7 @@ class Plan:
         if ends is None:
             if isinstance(family, str):
                 return np.empty((3, 0), dtype)
-            ends = np.repeat([[-1.0], [1.0]], self.n_features, axis=1)
+            ends = domains.unit(self.n_features)
         low, high = ends if len(self.inputs) == self.n_features else ends[:, self.inputs]
         return domains.mapping(low, high, dtype, family)
 
