@@ -26,7 +26,7 @@ _current_stream = getattr(
 
 
 class CudaSpace:
-    """One device and one stream. It is also the `Owner` of its kernels' arrays."""
+    """One device and one stream. It is also the `ArrayOwner` of its kernels' arrays."""
 
     def __init__(self, device: torch.device, gpu: "Gpu", stream: int) -> None:
         from polycore.kernels.cuda.launch import CudaKernels
@@ -64,6 +64,9 @@ class CudaSpace:
     def dtype_name(self, array: Tensor) -> str:
         return _FLOAT_NAMES[array.dtype]
 
+    def column_maxima(self, matrix: Tensor) -> Tensor:
+        return matrix.amax(0)
+
     def to_host(self, array: Tensor) -> np.ndarray:
         return array.cpu().numpy()
 
@@ -83,10 +86,10 @@ def _working_gpu(index: int) -> "Gpu | None":
     if torch.version.cuda is None:  # AMD's cards are called "cuda" too
         return None
     try:
-        from polycore.kernels.cuda import driver
+        from polycore.kernels.cuda import driver, loading
 
         gpu = driver.open_gpu(index)
-        gpu.check_toolchain()
+        loading.load_prepare(gpu)
     except Exception as error:  # each of NVIDIA's libraries raises types of its own
         cause = error.__cause__ if isinstance(error, ModuleNotFoundError) else None
         warnings.warn(

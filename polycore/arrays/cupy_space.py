@@ -18,12 +18,12 @@ with requires("cu13", "cu12"):
 
 @cache
 def _name(dtype: np.dtype) -> str:
-    """NumPy works it out anew each time."""
+    """The name of a dtype, which NumPy would work out anew on every call."""
     return dtype.name
 
 
 def _check_place(name: str, array: cupy.ndarray) -> None:
-    """A misaligned access, CuPy's own too, would end all use of the GPU in this process."""
+    """Refuses another device, and misalignment, which would end this process's use of the GPU."""
     if not array.size:
         return
     if array.device.id != (current := cupy.cuda.runtime.getDevice()):
@@ -53,7 +53,7 @@ def floats(name: str, value: Any) -> cupy.ndarray:
     return value.astype(float_dtype(name, value.dtype), copy=False)
 
 
-class _Owner(NamedTuple):
+class _CupyOwner(NamedTuple):
     gpu: driver.Gpu
     stream: int
 
@@ -72,6 +72,9 @@ class _Owner(NamedTuple):
     def dtype_name(self, array: cupy.ndarray) -> str:
         return _name(array.dtype)
 
+    def column_maxima(self, matrix: cupy.ndarray) -> cupy.ndarray:
+        return matrix.max(0)
+
     def to_host(self, array: cupy.ndarray) -> np.ndarray:
         return array.get()
 
@@ -81,7 +84,7 @@ class CupySpace:
 
     def __init__(self) -> None:
         gpu, stream = driver.open_gpu(cupy.cuda.runtime.getDevice()), cupy.cuda.get_current_stream()
-        self.kernels: Kernels = CudaKernels(gpu, stream.ptr, _Owner(gpu, stream.ptr))
+        self.kernels: Kernels = CudaKernels(gpu, stream.ptr, _CupyOwner(gpu, stream.ptr))
 
     def empty(self, shape: tuple[int, ...], like: cupy.ndarray) -> cupy.ndarray:
         return cupy.empty(shape, like.dtype)

@@ -1,20 +1,34 @@
-"""What a CUDA kernel is given: `(Tables, Sizes, Buffers, Operands)`, 8 bytes for each leaf."""
+"""What a CUDA kernel is compiled for, and what it is given.
 
-from typing import Any, NamedTuple, TypeAlias
+A kernel takes `(PlanTables, Sizes, Buffers, Matrices)`, flattened to 8 bytes for each member.
+"""
+
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
-from polycore.kernels.cuda.halves import codec
-
-# An address on the host, an indexable pointer in a kernel, and a dtype's name in `parameters`.
+# An address on the host, an indexable pointer in a kernel, and a dtype's name in a signature.
 Pointer: TypeAlias = Any
 
+SweepName: TypeAlias = Literal[
+    "expand",
+    "pull_back",
+    "pull_back_weighted",
+    "evaluate_one",
+    "evaluate_many",
+    "weight_gradient",
+    "moments",
+]
 
-class Build(NamedTuple):
+MOST_OUTPUTS = 8  # of a fused evaluation, whose weight gradient keeps a register for each
+OUTPUTS_AT_ONCE = {"evaluate_one": 1, "evaluate_many": 4}  # in one pass over the terms
+
+
+class TileFormat(NamedTuple):
     """All that a tile's device functions are compiled for."""
 
-    stored: str  # the arrays' dtype
-    dtype: str  # that of the arithmetic
+    stored: str  # the dtype of the arrays
+    dtype: str  # the dtype of the arithmetic
     uses_workspace: bool  # a tile is too large for shared memory, and lives in global memory
     directions: int  # their number; their orders are data
 
@@ -24,13 +38,8 @@ def word_of(uses_workspace: bool) -> np.dtype:
     return np.dtype(np.uint64 if uses_workspace else np.uint32)
 
 
-class Coefficients(NamedTuple):
-    recurrence: Pointer = 0  # (growth, decay) by degree
-    mapping: Pointer = 0  # (center, residue, gain) by input
-
-
 class Transpose(NamedTuple):
-    """See `polycore.kernels.cuda.program`."""
+    """The tables of the backward sweep. See `polycore.kernels.cuda.program`."""
 
     phases: Pointer = 0  # (first segment, segments); the first ones each follow a panel's loading
     targets: Pointer = 0  # by segment: where its sum goes
@@ -39,32 +48,33 @@ class Transpose(NamedTuple):
     entries: Pointer = 0
 
 
-class Tables(NamedTuple):
+class PlanTables(NamedTuple):
     inputs: Pointer  # the column of x behind each of slots 1, 2, ...
     following: Pointer  # by slot: that of the same input's next degree, or 0
     stages: Pointer  # the first slot of each stage of helpers, then the end of the last
     helpers: Pointer  # packed (left, right), by slot
     outputs: Pointer  # packed (left, right), by column
-    single: Coefficients  # in float32
-    double: Coefficients
+    recurrence: Pointer  # (growth, decay, shift) by degree
     transpose: Transpose
 
 
 class Sizes(NamedTuple):
     rows: int = 0
-    is_whole: int = 0  # no tile is ragged
+    is_whole: int = 0  # every row of the tile exists
     threads: int = 0  # in a block
     terms: int = 0
-    inputs: int = 0
+    features: int = 0  # the columns of x
+    inputs: int = 0  # those of them that some term holds
     factors: int = 0  # their number if all inputs reach the same degree, else 0
     slots: int = 0
     stages: int = 0
-    is_gathered: int = 0  # some inputs are unused
     is_power: int = 0
     is_mapped: int = 0
     is_scaled: int = 0
-    tabulators: int = 0  # the blocks that have tabulated the statistics beforehand, if any
-    groups: int = 0  # in a tile
+    is_conditional: int = 0  # the kernel ends at once unless the statistics ask for its arithmetic
+    preparers: int = 0  # the blocks of `scaling.prepare` that have run beforehand, if any
+    is_tabulated: int = 0  # those have also left the statistics and the domain as tables
+    groups: int = 0  # of four rows, in a tile
     stride: int = 0  # a multiple of groups; so many tiles interleave
     pitch: int = 0  # quads of memory for a group
     plane: int = 0  # of those, for each subset of the directions
@@ -78,15 +88,16 @@ class Sizes(NamedTuple):
 
 
 class Buffers(NamedTuple):
-    """The statistics, and memory that lasts for one call. See `polycore.kernels.cuda.scaling`."""
+    """The domain, the statistics, and scratch memory. See `polycore.kernels.cuda.scaling`."""
 
+    linear: Pointer = 0  # the slope and the root of the family's polynomial of degree 1
+    domain: Pointer = 0
     means: Pointer = 0
     stds: Pointer = 0
     findings: Pointer = 0
     single_table: Pointer = 0
     double_table: Pointer = 0
-    single_workspace: Pointer = 0
-    double_workspace: Pointer = 0
+    workspace: Pointer = 0
 
 
 class Matrix(NamedTuple):
@@ -95,7 +106,7 @@ class Matrix(NamedTuple):
     column_step: int = 0
 
 
-class Operands(NamedTuple):
+class Matrices(NamedTuple):
     x: Matrix
     cotangent: Matrix
     weights: Matrix
@@ -103,36 +114,27 @@ class Operands(NamedTuple):
     directions: tuple[Matrix, ...]
 
 
-BUFFER_TYPES = Buffers(
-    means="float64",
-    stds="float64",
-    findings="int32",
-    single_table="float32",
-    double_table="float64",
-    single_workspace="float32",
-    double_workspace="float64",
-)
+class Widths(NamedTuple):
+    """The widths of the contiguous matrices of a specialized kernel. Any other is 0."""
+
+    x: int = 0
+    cotangent: int = 0
+    weights: int = 0
+    out: int = 0
 
 
-def parameters(build: Build, written: str) -> tuple[Tables, Sizes, Buffers, Operands]:
-    """A kernel's parameter types, with `out` of dtype `written`. Any int stands for int64."""
-    word = word_of(build.uses_workspace).name
-    tables = Tables(
-        inputs="uint32",
-        following="uint32",
-        stages="uint32",
-        helpers=word,
-        outputs=word,
-        single=Coefficients("float32", "float32"),
-        double=Coefficients("float64", "float64"),
-        transpose=Transpose(phases="uint32", targets="uint32", entries=word),
-    )
-    given, out = (Matrix(codec(each)[0]) for each in (build.stored, written))
-    operands = Operands(given, given, given, out, (given,) * build.directions)
-    return tables, Sizes(orders=(0,) * build.directions), BUFFER_TYPES, operands
+class KernelKey(NamedTuple):
+    """All that a sweep's kernel is compiled for. The disk cache finds its machine code by this."""
+
+    sweep: SweepName
+    tile: TileFormat
+    # A *specialized* kernel has all sizes but the rows as constants, which removes most of its
+    # index arithmetic. A *general* kernel has None, and serves every basis.
+    constants: Sizes | None = None
+    widths: Widths = Widths()
 
 
-def leaves(arguments: tuple[Any, ...]) -> list[int]:
+def flatten(arguments: tuple[Any, ...]) -> list[int]:
     """Nested arguments in the order that the driver takes them."""
-    nested = (leaves(each) if isinstance(each, tuple) else [int(each)] for each in arguments)
-    return [leaf for part in nested for leaf in part]
+    nested = (flatten(each) if isinstance(each, tuple) else [int(each)] for each in arguments)
+    return [member for part in nested for member in part]

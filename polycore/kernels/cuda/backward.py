@@ -6,11 +6,11 @@ cotangent is a constant, so its panel has no planes, and lies behind the last.
 """
 
 from polycore.kernels.cuda.arguments import (
-    Build,
-    Operands,
+    Matrices,
+    PlanTables,
     Pointer,
     Sizes,
-    Tables,
+    TileFormat,
     Transpose,
     word_of,
 )
@@ -25,7 +25,7 @@ from polycore.kernels.cuda.quads import (
     scale,
     times_unless_zero,
 )
-from polycore.kernels.cuda.scaling import Scaling, statistics_reader
+from polycore.kernels.cuda.scaling import Scaling, scaling_functions
 from polycore.kernels.cuda.slots import leibniz, product, slot_functions
 from polycore.kernels.cuda.sweeps import DoTile
 from polycore.kernels.cuda.tiles import column_of, number_type, split, tile_functions, u32
@@ -34,13 +34,14 @@ from polycore.kernels.cuda.toolkit import cuda, device_function
 LOADS_IN_FLIGHT = 5  # quads of the cotangent that a thread asks for before it stores any
 
 
-def pull_back(build: Build, is_weighted: bool) -> DoTile:
+def pull_back(tile_format: TileFormat, is_weighted: bool) -> DoTile:
     """If `is_weighted`, the cotangent of the terms is `cotangent @ weights`."""
-    memory_of, unpack, read, write, hold_outputs = tile_functions(build)
-    fill_factors, fill_helpers, _, input_gradient = slot_functions(build)
-    real, word = number_type(build.dtype), word_of(build.uses_workspace).type
-    statistics_of, n_loaded = statistics_reader(build.dtype), 5 * LOADS_IN_FLIGHT
-    n_directions, planes = build.directions, 2**build.directions
+    memory_of, unpack, read, write, hold_outputs = tile_functions(tile_format)
+    fill_factors, fill_helpers, _, input_gradient = slot_functions(tile_format)
+    real, word = number_type(tile_format.dtype), word_of(tile_format.uses_workspace).type
+    _, statistics_of, mapping_of, _ = scaling_functions(tile_format.dtype)
+    n_loaded = 5 * LOADS_IN_FLIGHT  # a quad and a factor for each load
+    n_directions, planes = tile_format.directions, 2**tile_format.directions
 
     @device_function
     def cotangent_of(
@@ -50,11 +51,11 @@ def pull_back(build: Build, is_weighted: bool) -> DoTile:
         first: int,
         group: int,
         column: int,
-        operands: Operands,
+        matrices: Matrices,
     ) -> Quad:
         if not is_weighted:
-            return read(operands.cotangent, sizes, first, group, column)
-        weights = operands.weights
+            return read(matrices.cotangent, sizes, first, group, column)
+        weights = matrices.weights
         total, held = same(real(0)), origin + (group + 1) * sizes.pitch - sizes.outputs
         for output in range(sizes.outputs):
             weight = real(weights.data[output * weights.row_step + column * weights.column_step])
@@ -69,7 +70,7 @@ def pull_back(build: Build, is_weighted: bool) -> DoTile:
         scaling: Scaling,
         first: int,
         start: int,
-        operands: Operands,
+        matrices: Matrices,
     ) -> None:
         loaded = cuda.local.array(n_loaded, real)
         item, items = u32(cuda.threadIdx.x), u32(sizes.groups * sizes.panel)
@@ -78,7 +79,7 @@ def pull_back(build: Build, is_weighted: bool) -> DoTile:
                 group, offset = split(item + load * sizes.threads, sizes.panel)
                 column, cotangent, factor = u32(start + offset), same(real(0)), real(0)
                 if u32(item + load * sizes.threads) < items and column < sizes.terms:
-                    cotangent = cotangent_of(memory, origin, sizes, first, group, column, operands)
+                    cotangent = cotangent_of(memory, origin, sizes, first, group, column, matrices)
                     factor = statistics_of(scaling, sizes, column)[1]
                 put(loaded, load, cotangent)
                 loaded[4 * LOADS_IN_FLIGHT + load] = factor
@@ -138,16 +139,16 @@ def pull_back(build: Build, is_weighted: bool) -> DoTile:
 
     @device_function
     def do_tile(
-        tables: Tables,
+        tables: PlanTables,
         sizes: Sizes,
         scaling: Scaling,
         workspace: Pointer,
-        operands: Operands,
+        matrices: Matrices,
         first: int,
     ) -> None:
         transpose = tables.transpose
         memory, origin = memory_of(workspace, sizes)
-        fill_factors(memory, origin, tables, sizes, first, operands)
+        fill_factors(memory, origin, tables, sizes, scaling, first, matrices)
         item = u32(cuda.threadIdx.x)
         while item < u32(sizes.groups * sizes.slots):
             group, slot = split(item, sizes.slots)
@@ -157,21 +158,22 @@ def pull_back(build: Build, is_weighted: bool) -> DoTile:
             item = u32(item + sizes.threads)
         if is_weighted:
             held = origin + sizes.pitch - sizes.outputs
-            hold_outputs(memory, held, sizes, first, operands.cotangent)
-        load_panel(memory, origin, sizes, scaling, first, 0, operands)
+            hold_outputs(memory, held, sizes, first, matrices.cotangent)
+        load_panel(memory, origin, sizes, scaling, first, 0, matrices)
         fill_helpers(memory, origin, tables, sizes)
         for phase in range(sizes.phases):
             start, count = transpose.phases[2 * phase], transpose.phases[2 * phase + 1]
             if 0 < phase * sizes.panel < sizes.terms:
-                load_panel(memory, origin, sizes, scaling, first, phase * sizes.panel, operands)
+                load_panel(memory, origin, sizes, scaling, first, phase * sizes.panel, matrices)
                 cuda.syncthreads()
             sum_segments(memory, origin, sizes, transpose, start, count)
         item = u32(cuda.threadIdx.x)
         while item < u32(sizes.groups * sizes.inputs):
             group, index = split(item, sizes.inputs)
-            value = input_gradient(memory, tables, sizes, u32(origin + group * sizes.pitch), index)
-            column = column_of(tables, sizes, index)
-            write(operands.out, sizes, first, group, column, scale(value, scaling.gain))
+            base, column = u32(origin + group * sizes.pitch), column_of(tables, sizes, index)
+            value = input_gradient(memory, tables, sizes, base, index)
+            value = scale(value, mapping_of(scaling, sizes, column)[2])
+            write(matrices.out, sizes, first, group, column, scale(value, scaling.gain))
             item = u32(item + sizes.threads)
 
     return do_tile

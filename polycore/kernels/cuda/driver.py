@@ -5,7 +5,7 @@ Numba's own dispatcher would cost 60 µs more for each call, and synchronize for
 
 import weakref
 from array import array
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import cache
 from itertools import accumulate
@@ -13,8 +13,10 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from polycore.kernels.cuda import toolkit  # isort: skip  # first: it names the missing extra
-from cuda.bindings import driver
+from polycore.extras import requires
+
+with requires("cu13", "cu12"):
+    from cuda.bindings import driver
 
 Function: TypeAlias = driver.CUfunction
 _Attribute = driver.CUdevice_attribute
@@ -29,10 +31,6 @@ def _checked(result: tuple[Any, ...]) -> Any:
         )
         raise error(f"the CUDA driver reported {result[0].name}")
     return result[-1]
-
-
-def _do_nothing() -> None:
-    pass
 
 
 class Upload:
@@ -52,6 +50,8 @@ class Upload:
 
 
 class Gpu:
+    """A card and its primary context, which torch and CuPy use too."""
+
     def __init__(self, index: int) -> None:
         _checked(driver.cuInit(0))
         device = _checked(driver.cuDeviceGet(index))
@@ -66,8 +66,7 @@ class Gpu:
                 _Attribute.CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN,
             )
         )
-        self._capability = major, minor
-        self.threads = 256  # in a usual block
+        self.capability = major, minor
         self._captured: dict[int, object] = {}
         with self.setting_up():
             flags = driver.CUstream_flags.CU_STREAM_NON_BLOCKING
@@ -85,24 +84,18 @@ class Gpu:
             driver.cuThreadExchangeStreamCaptureMode(mode)
             driver.cuCtxPopCurrent()
 
-    def upload(self, arrays: Mapping[str, np.ndarray]) -> Upload:
-        return Upload(self, arrays)
-
     def keep_if_captured(self, stream: int, *owners: object) -> None:
-        """A graph that is being captured holds bare addresses, and may be replayed at any time."""
+        """Keeps them for good if a graph is being captured, since it may be replayed any time."""
         if stream and driver.cuStreamIsCapturing(stream)[1] == _CAPTURING:
             self._captured.update({id(each): each for each in owners})
 
     def free(self, memory: driver.CUdeviceptr) -> None:
-        """The driver first waits for kernels that may still read it."""
+        """Frees memory. The driver first waits for any kernels that may still read it."""
         with self.setting_up():
             driver.cuMemFree(memory)
 
-    def load(self, kernel: Callable[..., None], parameters: toolkit.Description) -> Function:
-        with self.setting_up():  # Numba compiles device functions for the current context
-            ptx = toolkit.compile_ptx(kernel, parameters, self._capability)
-        cubin = toolkit.assemble(ptx, self._capability)
-        name = ptx.partition(".entry ")[2].partition("(")[0].strip()
+    def load(self, name: str, cubin: bytes) -> Function:
+        """The kernel of that name, with leave to use all of the card's shared memory."""
         most_shared = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
         with self.setting_up():
             module = _checked(driver.cuModuleLoadData(cubin))
@@ -110,9 +103,11 @@ class Gpu:
             _checked(driver.cuFuncSetAttribute(function, most_shared, self.shared_bytes))
         return function
 
-    def check_toolchain(self) -> None:
-        """Raises, with the cause, unless a kernel can be compiled for this GPU and loaded."""
-        self.load(_do_nothing, ())
+    def most_threads(self, function: Function) -> int:
+        """The largest block whose threads' registers fit on this card."""
+        attribute = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK
+        with self.setting_up():
+            return _checked(driver.cuFuncGetAttribute(attribute, function))
 
     def launch(
         self,

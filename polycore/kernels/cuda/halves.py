@@ -1,7 +1,7 @@
 """Half-precision numbers, held as their 16 bits.
 
-Numba's own half types link a C++ header through NVRTC, which takes seconds and which the
-simulator lacks. Both encoders round to the nearest, ties to even.
+Numba's own half types link a C++ header through NVRTC, which takes seconds. Both encoders round
+to the nearest, ties to even.
 """
 
 from typing import Any

@@ -11,6 +11,7 @@ that no other segment of that phase writes to.
 
 import numpy as np
 
+from polycore.terms.families import recurrence_of
 from polycore.terms.plan import ONE, Plan, starts, unroll
 
 SEGMENT = 16  # the most products that one thread sums in a phase
@@ -25,7 +26,7 @@ def _stage_bounds(plan: Plan) -> np.ndarray:
     return np.cumsum([1 + len(plan.factors), *(runs[:, 2].sum() for runs in plan.stages)])
 
 
-def make_tables(plan: Plan, word: np.dtype) -> dict[str, np.ndarray]:
+def make_tables(plan: Plan, word: np.dtype, dtype: str) -> dict[str, np.ndarray]:
     n_factors, n_inputs = 1 + len(plan.factors), len(plan.inputs)
     following = np.zeros(n_factors, np.uint32)
     following[plan.recurrence_steps()[:, 1]] = np.arange(1 + n_inputs, n_factors)
@@ -37,11 +38,13 @@ def make_tables(plan: Plan, word: np.dtype) -> dict[str, np.ndarray]:
         "stages": _stage_bounds(plan).astype(np.uint32),
         "helpers": np.pad(_pack(helper_left, helper_right, word), (n_factors, 0)),
         "outputs": _pack(left, right, word),
+        "recurrence": plan.recurrence_table(dtype),
     }
 
 
-def make_coefficients(plan: Plan, dtype: str) -> dict[str, np.ndarray]:
-    return {"recurrence": plan.recurrence(dtype).ravel(), "mapping": plan.mapping(dtype).T.ravel()}
+def make_linear(plan: Plan) -> dict[str, np.ndarray]:
+    recurrence = recurrence_of(plan.options.family)
+    return {"linear": np.array([recurrence.slope, recurrence.root])}
 
 
 def bound_plane(plan: Plan, panel: int) -> int:

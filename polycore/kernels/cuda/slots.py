@@ -4,13 +4,15 @@ Each subset of the directions, taken as a bit mask, has a *plane* in a group's m
 differentiated along those directions. The first plane is the slots themselves. A product's planes
 follow from Leibniz's rule. A factor holds one input, so its planes come from running the
 differentiated recurrence over the plane with one direction fewer.
+
+Here t is an input's factor of degree 1, which the recurrence is written in.
 """
 
 from collections.abc import Callable
 from functools import cache
 from typing import NamedTuple
 
-from polycore.kernels.cuda.arguments import Build, Coefficients, Operands, Pointer, Sizes, Tables
+from polycore.kernels.cuda.arguments import Matrices, PlanTables, Pointer, Sizes, TileFormat
 from polycore.kernels.cuda.quads import (
     Quad,
     add,
@@ -23,12 +25,13 @@ from polycore.kernels.cuda.quads import (
     times_unless_either_is_zero,
     times_unless_zero,
 )
+from polycore.kernels.cuda.scaling import Scaling, scaling_functions
 from polycore.kernels.cuda.tiles import column_of, number_type, split, tile_functions, u32
 from polycore.kernels.cuda.toolkit import cuda, device_function
 
 
 @device_function
-def _following(tables: Tables, sizes: Sizes, slot: int) -> int:
+def _following(tables: PlanTables, sizes: Sizes, slot: int) -> int:
     """The slot of the same input's next degree, or 0."""
     if sizes.factors == 0:
         return u32(tables.following[slot])
@@ -65,27 +68,14 @@ class SlotFunctions(NamedTuple):
 
 
 @cache
-def slot_functions(build: Build) -> SlotFunctions:
-    tile, real, is_double = (
-        tile_functions(build),
-        number_type(build.dtype),
-        build.dtype == "float64",
-    )
+def slot_functions(tile_format: TileFormat) -> SlotFunctions:
+    tile, real = tile_functions(tile_format), number_type(tile_format.dtype)
+    mapping_of = scaling_functions(tile_format.dtype).mapping_of
     read, unpack = tile.read, tile.unpack
-    n_directions, planes = build.directions, 2**build.directions
+    n_directions, planes = tile_format.directions, 2**tile_format.directions
     # Without directions no slope is zero by construction, so none has to silence anything.
     slope_times = times_unless_zero if n_directions else multiply
     adjoint_times = times_unless_either_is_zero if n_directions else times_unless_zero
-
-    @device_function
-    def coefficients(tables: Tables) -> Coefficients:
-        if is_double:
-            return tables.double
-        return tables.single
-
-    @device_function
-    def gain_of(tables: Tables, sizes: Sizes, index: int) -> float:
-        return coefficients(tables).mapping[3 * index + 2] if sizes.is_mapped else real(1)
 
     @device_function
     def order_of(sizes: Sizes, subset: int) -> int:
@@ -96,13 +86,16 @@ def slot_functions(build: Build) -> SlotFunctions:
         return order
 
     @device_function
-    def recur(tables: Tables, sizes: Sizes, degree: int, rise: Quad, before: Quad) -> Quad:
-        """The family's next polynomial from t * f[e-1] and f[e-2], or a derivative from theirs."""
+    def recur(
+        tables: PlanTables, sizes: Sizes, degree: int, rise: Quad, last: Quad, before: Quad
+    ) -> Quad:
+        """f[e] from t * f[e-1], f[e-1] and f[e-2], or a derivative of f[e] from theirs."""
         if sizes.is_power:  # where 0 * infinity must not appear
             return rise
-        recurrence = coefficients(tables).recurrence
-        growth, decay = recurrence[2 * degree], recurrence[2 * degree + 1]
-        return add(scale(rise, growth), scale(before, -decay))
+        recurrence, at = tables.recurrence, 3 * degree
+        growth, decay, offset = recurrence[at], recurrence[at + 1], recurrence[at + 2]
+        total = add(scale(rise, growth), scale(before, -decay))
+        return add(total, scale(last, offset)) if offset != 0 else total
 
     @device_function
     def rise_of(order: int, t: Quad, lower: Quad, slope: Quad) -> Quad:
@@ -111,10 +104,17 @@ def slot_functions(build: Build) -> SlotFunctions:
 
     @device_function
     def fill_factor_planes(
-        memory: Pointer, base: int, tables: Tables, sizes: Sizes, index: int, at: int, along: Quad
+        memory: Pointer,
+        base: int,
+        tables: PlanTables,
+        sizes: Sizes,
+        index: int,
+        gain: float,
+        at: int,
+        along: Quad,
     ) -> None:
         """For one input, fills the planes whose last direction is the one `at`."""
-        t, gain = get(memory, base + 1 + index), gain_of(tables, sizes, index)
+        t = get(memory, base + 1 + index)
         for subset in range(1 << at):
             source = u32(base + subset * sizes.plane)
             target = u32(source + (1 << at) * sizes.plane)
@@ -132,15 +132,21 @@ def slot_functions(build: Build) -> SlotFunctions:
                     if slot == 0:
                         break
                     rise = rise_of(order, t, lower, slope)
-                    before, slope = slope, recur(tables, sizes, degree, rise, before)
+                    before, slope = slope, recur(tables, sizes, degree, rise, slope, before)
                 source, seed = target, same(gain)
 
     @device_function
     def fill_factors(
-        memory: Pointer, origin: int, tables: Tables, sizes: Sizes, first: int, operands: Operands
+        memory: Pointer,
+        origin: int,
+        tables: PlanTables,
+        sizes: Sizes,
+        scaling: Scaling,
+        first: int,
+        matrices: Matrices,
     ) -> None:
         cuda.syncthreads()
-        group, mapping = u32(cuda.threadIdx.x), coefficients(tables).mapping
+        group = u32(cuda.threadIdx.x)
         if group < sizes.groups:
             for subset in range(planes):
                 one = same(real(subset == 0))
@@ -150,25 +156,25 @@ def slot_functions(build: Build) -> SlotFunctions:
             group, index = split(item, sizes.inputs)
             base, slot, degree = u32(origin + group * sizes.pitch), u32(1 + index), 1
             column = column_of(tables, sizes, index)
-            t = read(operands.x, sizes, first, group, column)
+            t = read(matrices.x, sizes, first, group, column)
+            center, residue, gain = mapping_of(scaling, sizes, column)
             if sizes.is_mapped:
-                t = shift(shift(t, mapping[3 * index]), mapping[3 * index + 1])
-                t = scale(t, gain_of(tables, sizes, index))
+                t = scale(shift(shift(t, center), residue), gain)
             last, before = t, same(real(1))
             while True:
                 put(memory, base + slot, last)
                 slot, degree = _following(tables, sizes, slot), degree + 1
                 if slot == 0:
                     break
-                before, last = last, recur(tables, sizes, degree, multiply(t, last), before)
+                before, last = last, recur(tables, sizes, degree, multiply(t, last), last, before)
             if n_directions:
                 for at in range(n_directions):
-                    along = read(operands.directions[at], sizes, first, group, column)
-                    fill_factor_planes(memory, base, tables, sizes, index, at, along)
+                    along = read(matrices.directions[at], sizes, first, group, column)
+                    fill_factor_planes(memory, base, tables, sizes, index, gain, at, along)
             item = u32(item + sizes.threads)
 
     @device_function
-    def fill_helpers(memory: Pointer, origin: int, tables: Tables, sizes: Sizes) -> None:
+    def fill_helpers(memory: Pointer, origin: int, tables: PlanTables, sizes: Sizes) -> None:
         cuda.syncthreads()
         for stage in range(sizes.stages):
             start = tables.stages[stage]
@@ -187,16 +193,22 @@ def slot_functions(build: Build) -> SlotFunctions:
 
     @device_function
     def fill_slots(
-        memory: Pointer, origin: int, tables: Tables, sizes: Sizes, first: int, operands: Operands
+        memory: Pointer,
+        origin: int,
+        tables: PlanTables,
+        sizes: Sizes,
+        scaling: Scaling,
+        first: int,
+        matrices: Matrices,
     ) -> None:
-        fill_factors(memory, origin, tables, sizes, first, operands)
+        fill_factors(memory, origin, tables, sizes, scaling, first, matrices)
         fill_helpers(memory, origin, tables, sizes)
 
     @device_function
     def input_gradient(
-        memory: Pointer, tables: Tables, sizes: Sizes, base: int, index: int
+        memory: Pointer, tables: PlanTables, sizes: Sizes, base: int, index: int
     ) -> Quad:
-        """The last plane of the sum of one input's adjoints, each times its factor's slope."""
+        """The gradient by t: the last plane of the sum of its factors' adjoints times slopes."""
         t = get(memory, base + u32(1 + index))
         last = u32(base + (planes - 1) * sizes.plane)
         total = get(memory, last + sizes.slots + u32(1 + index))
@@ -208,8 +220,8 @@ def slot_functions(build: Build) -> SlotFunctions:
             while _following(tables, sizes, slot) != 0:
                 rise = rise_of(order, t, get(memory, factors + slot), slope)
                 slot, degree = _following(tables, sizes, slot), degree + 1
-                before, slope = slope, recur(tables, sizes, degree, rise, before)
+                before, slope = slope, recur(tables, sizes, degree, rise, slope, before)
                 total = add(total, adjoint_times(get(memory, adjoints + slot), slope))
-        return scale(total, gain_of(tables, sizes, index))
+        return total
 
     return SlotFunctions(fill_factors, fill_helpers, fill_slots, input_gradient)

@@ -4,37 +4,48 @@ from collections.abc import Callable
 from functools import cache
 from typing import NamedTuple, TypeAlias
 
-from polycore.kernels.cuda.arguments import Build, Matrix, Operands, Pointer, Sizes, Tables
+from polycore.kernels.cuda.arguments import (
+    MOST_OUTPUTS,
+    Matrices,
+    Matrix,
+    PlanTables,
+    Pointer,
+    Sizes,
+    TileFormat,
+)
 from polycore.kernels.cuda.quads import Quad, add, get, put, same, scale, shift
-from polycore.kernels.cuda.scaling import Scaling, statistics_reader
+from polycore.kernels.cuda.scaling import Scaling, scaling_functions
 from polycore.kernels.cuda.slots import leibniz, product, slot_functions
 from polycore.kernels.cuda.tiles import has_row, number_type, split, tile_functions, u32
 from polycore.kernels.cuda.toolkit import cuda, device_function
 
-MOST_OUTPUTS = 8  # of a fused evaluation
-
-# It takes (tables, sizes, scaling, workspace, operands, the tile's first row).
-DoTile: TypeAlias = Callable[[Tables, Sizes, Scaling, Pointer, Operands, int], None]
+# It takes (tables, sizes, scaling, workspace, matrices, the tile's first row).
+DoTile: TypeAlias = Callable[[PlanTables, Sizes, Scaling, Pointer, Matrices, int], None]
 
 
-class _Column(NamedTuple):
+class _TermColumn(NamedTuple):
     number: int
     slots: tuple[int, int]  # whose product it is
     statistics: tuple[float, float, float]
 
 
 @cache
-def _term_functions(build: Build) -> tuple[Callable[..., _Column], Callable[..., Quad]]:
-    unpack, statistics_of = tile_functions(build).unpack, statistics_reader(build.dtype)
-    last_plane = 2**build.directions - 1
+def _term_functions(
+    tile_format: TileFormat,
+) -> tuple[Callable[..., _TermColumn], Callable[..., Quad]]:
+    unpack, statistics_of = (
+        tile_functions(tile_format).unpack,
+        scaling_functions(tile_format.dtype).statistics_of,
+    )
+    last_plane = 2**tile_format.directions - 1
 
     @device_function
-    def look_up(tables: Tables, sizes: Sizes, scaling: Scaling, number: int) -> _Column:
+    def look_up(tables: PlanTables, sizes: Sizes, scaling: Scaling, number: int) -> _TermColumn:
         slots = unpack(tables.outputs[number])
-        return _Column(number, slots, statistics_of(scaling, sizes, number))
+        return _TermColumn(number, slots, statistics_of(scaling, sizes, number))
 
     @device_function
-    def term(memory: Pointer, sizes: Sizes, base: int, column: _Column, one: float) -> Quad:
+    def term(memory: Pointer, sizes: Sizes, base: int, column: _TermColumn, one: float) -> Quad:
         (left, right), (mean, factor, gain) = column.slots, column.statistics
         if last_plane:
             centered = leibniz(memory, sizes, base, left, right, last_plane)
@@ -47,21 +58,23 @@ def _term_functions(build: Build) -> tuple[Callable[..., _Column], Callable[...,
     return look_up, term
 
 
-def _by_column(build: Build, prepare: Callable[..., None], visit: Callable[..., None]) -> DoTile:
+def _by_column(
+    tile_format: TileFormat, prepare: Callable[..., None], visit: Callable[..., None]
+) -> DoTile:
     """Threads each keep to a column, so that its table entries load once."""
-    memory_of, look_up = tile_functions(build).memory_of, _term_functions(build)[0]
+    memory_of, look_up = tile_functions(tile_format).memory_of, _term_functions(tile_format)[0]
 
     @device_function
     def do_tile(
-        tables: Tables,
+        tables: PlanTables,
         sizes: Sizes,
         scaling: Scaling,
         workspace: Pointer,
-        operands: Operands,
+        matrices: Matrices,
         first: int,
     ) -> None:
         memory, origin = memory_of(workspace, sizes)
-        prepare(memory, origin, tables, sizes, first, operands)
+        prepare(memory, origin, tables, sizes, scaling, first, matrices)
         # Starting early puts each warp on whole sectors. Running sums need one owner instead.
         lead = u32(first * sizes.terms & sizes.alignment - 1)
         item = u32(cuda.blockIdx.y * sizes.span + cuda.threadIdx.x)
@@ -70,14 +83,14 @@ def _by_column(build: Build, prepare: Callable[..., None], visit: Callable[..., 
             if item >= lead:
                 group, number = split(item - lead, sizes.terms)
                 column = look_up(tables, sizes, scaling, number)
-                visit(memory, origin, sizes, first, group, column, operands.out)
+                visit(memory, origin, sizes, first, group, column, matrices.out)
             item = u32(item + sizes.threads)
 
     return do_tile
 
 
-def expand(build: Build) -> DoTile:
-    term, write = _term_functions(build)[1], tile_functions(build).write
+def expand(tile_format: TileFormat) -> DoTile:
+    term, write = _term_functions(tile_format)[1], tile_functions(tile_format).write
 
     @device_function
     def visit(
@@ -86,7 +99,7 @@ def expand(build: Build) -> DoTile:
         sizes: Sizes,
         first: int,
         group: int,
-        column: _Column,
+        column: _TermColumn,
         out: Matrix,
     ) -> None:
         one = memory[4 * origin]
@@ -95,15 +108,15 @@ def expand(build: Build) -> DoTile:
             write(out, sizes, first, group, column.number, value)
             group = u32(group + sizes.period)
 
-    return _by_column(build, slot_functions(build).fill_slots, visit)
+    return _by_column(tile_format, slot_functions(tile_format).fill_slots, visit)
 
 
-def moments(build: Build) -> DoTile:
+def moments(tile_format: TileFormat) -> DoTile:
     """Welford's update of `out`, which starts as zeros (blocks * period, 4, P).
 
     The four are the count, the mean, the sum of squared deviations and the largest deviation.
     """
-    term = _term_functions(build)[1]
+    term = _term_functions(tile_format)[1]
 
     @device_function
     def visit(
@@ -112,7 +125,7 @@ def moments(build: Build) -> DoTile:
         sizes: Sizes,
         first: int,
         group: int,
-        column: _Column,
+        column: _TermColumn,
         out: Matrix,
     ) -> None:
         state, step, one = out.data, sizes.terms, memory[4 * origin]
@@ -131,20 +144,33 @@ def moments(build: Build) -> DoTile:
         state[at], state[at + step] = count, mean
         state[at + 2 * step], state[at + 3 * step] = squares, size
 
-    return _by_column(build, slot_functions(build).fill_slots, visit)
+    return _by_column(tile_format, slot_functions(tile_format).fill_slots, visit)
 
 
-def weight_gradient(build: Build) -> DoTile:
-    """Adds shares of cotangent.T @ terms to `out`, at first zeros (blocks * period, k, P)."""
-    real, term, planes = number_type(build.dtype), _term_functions(build)[1], 2**build.directions
-    fill_slots, hold_outputs = slot_functions(build).fill_slots, tile_functions(build).hold_outputs
+def weight_gradient(tile_format: TileFormat) -> DoTile:
+    """Adds shares of cotangent.T @ terms to `out`, at first zeros (blocks * period * k, P)."""
+    real, term, planes = (
+        number_type(tile_format.dtype),
+        _term_functions(tile_format)[1],
+        2**tile_format.directions,
+    )
+    fill_slots, hold_outputs = (
+        slot_functions(tile_format).fill_slots,
+        tile_functions(tile_format).hold_outputs,
+    )
 
     @device_function
     def prepare(
-        memory: Pointer, origin: int, tables: Tables, sizes: Sizes, first: int, operands: Operands
+        memory: Pointer,
+        origin: int,
+        tables: PlanTables,
+        sizes: Sizes,
+        scaling: Scaling,
+        first: int,
+        matrices: Matrices,
     ) -> None:
-        fill_slots(memory, origin, tables, sizes, first, operands)
-        hold_outputs(memory, origin + planes * sizes.plane, sizes, first, operands.cotangent)
+        fill_slots(memory, origin, tables, sizes, scaling, first, matrices)
+        hold_outputs(memory, origin + planes * sizes.plane, sizes, first, matrices.cotangent)
 
     @device_function
     def visit(
@@ -153,11 +179,12 @@ def weight_gradient(build: Build) -> DoTile:
         sizes: Sizes,
         first: int,
         group: int,
-        column: _Column,
+        column: _TermColumn,
         out: Matrix,
     ) -> None:
         sums, one = out.data, memory[4 * origin]
-        at = sizes.outputs * sizes.terms * (cuda.blockIdx.x * sizes.period + group) + column.number
+        row = sizes.outputs * (cuda.blockIdx.x * sizes.period + group)
+        at = row * out.row_step + column.number * out.column_step
         totals = cuda.local.array(MOST_OUTPUTS, real)
         for output in range(MOST_OUTPUTS):
             totals[output] = 0
@@ -173,40 +200,44 @@ def weight_gradient(build: Build) -> DoTile:
             group = u32(group + sizes.period)
         for output in range(MOST_OUTPUTS):
             if output < sizes.outputs:
-                sums[at + output * sizes.terms] += totals[output]
+                sums[at + output * out.row_step] += totals[output]
 
-    return _by_column(build, prepare, visit)
+    return _by_column(tile_format, prepare, visit)
 
 
-def evaluate(build: Build, at_once: int) -> DoTile:
+def evaluate(tile_format: TileFormat, at_once: int) -> DoTile:
     """terms @ weights.T, for so many outputs at once.
 
     `period` threads share the columns of a group, and then add up their sums in a tree.
     """
     real, tile, (look_up, term) = (
-        number_type(build.dtype),
-        tile_functions(build),
-        _term_functions(build),
+        number_type(tile_format.dtype),
+        tile_functions(tile_format),
+        _term_functions(tile_format),
     )
-    memory_of, write, fill_slots = tile.memory_of, tile.write, slot_functions(build).fill_slots
-    n_totals, planes = 4 * at_once, 2**build.directions
+    memory_of, write, fill_slots = (
+        tile.memory_of,
+        tile.write,
+        slot_functions(tile_format).fill_slots,
+    )
+    n_totals, planes = 4 * at_once, 2**tile_format.directions
 
     @device_function
     def do_tile(
-        tables: Tables,
+        tables: PlanTables,
         sizes: Sizes,
         scaling: Scaling,
         workspace: Pointer,
-        operands: Operands,
+        matrices: Matrices,
         first: int,
     ) -> None:
-        weights = operands.weights
+        weights = matrices.weights
         memory, origin = memory_of(workspace, sizes)
         part, group = split(cuda.threadIdx.x, sizes.groups)
         base, is_used = u32(origin + group * sizes.pitch), part < sizes.period
         partials = u32(base + planes * sizes.plane + part * at_once)
         totals = cuda.local.array(n_totals, real)
-        fill_slots(memory, origin, tables, sizes, first, operands)
+        fill_slots(memory, origin, tables, sizes, scaling, first, matrices)
         for lowest in range(0, sizes.outputs, at_once):
             for output in range(at_once):
                 put(totals, output, same(real(0)))
@@ -234,7 +265,7 @@ def evaluate(build: Build, at_once: int) -> DoTile:
                 left = kept
             for output in range(at_once):
                 if part == 0 and lowest + output < sizes.outputs:
-                    write(operands.out, sizes, first, group, lowest + output, get(totals, output))
+                    write(matrices.out, sizes, first, group, lowest + output, get(totals, output))
             cuda.syncthreads()
 
     return do_tile

@@ -12,7 +12,7 @@ from typing import NamedTuple, cast
 
 import numpy as np
 
-from polycore.kernels.cuda.arguments import Build, Matrix, Pointer, Sizes, Tables, word_of
+from polycore.kernels.cuda.arguments import Matrix, PlanTables, Pointer, Sizes, TileFormat, word_of
 from polycore.kernels.cuda.halves import codec
 from polycore.kernels.cuda.quads import Quad, put
 from polycore.kernels.cuda.toolkit import cuda, device_function
@@ -39,8 +39,8 @@ def first_row(sizes: Sizes, tile: int) -> int:
 
 
 @device_function
-def column_of(tables: Tables, sizes: Sizes, index: int) -> int:
-    return tables.inputs[index] if sizes.is_gathered else u32(index)
+def column_of(tables: PlanTables, sizes: Sizes, index: int) -> int:
+    return tables.inputs[index] if sizes.inputs < sizes.features else u32(index)
 
 
 def number_type(dtype: str) -> Callable[[float], float]:
@@ -56,9 +56,9 @@ class TileFunctions(NamedTuple):
 
 
 @cache
-def tile_functions(build: Build) -> TileFunctions:
-    real, uses_workspace = number_type(build.dtype), build.uses_workspace
-    _, decode, encode = codec(build.stored)
+def tile_functions(tile_format: TileFormat) -> TileFunctions:
+    real, uses_workspace = number_type(tile_format.dtype), tile_format.uses_workspace
+    _, decode, encode = codec(tile_format.stored)
     word, half_word = word_of(uses_workspace).type, 4 * word_of(uses_workspace).itemsize
     mask = 2**half_word - 1
 

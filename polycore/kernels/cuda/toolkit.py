@@ -1,4 +1,4 @@
-"""The one file that imports Numba's CUDA target: types, and compiling a kernel to a cubin."""
+"""The one file that imports Numba's CUDA target: types, and compiling a kernel to PTX."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -7,8 +7,6 @@ from typing import TypeAlias
 import numpy as np
 from numba import types
 from numba.core.compiler_lock import global_compiler_lock
-
-from polycore.extras import requires
 
 
 @contextmanager
@@ -24,8 +22,7 @@ def _with_row_stack() -> Iterator[None]:
                 del vars(np)["row_stack"]
 
 
-with requires("cu13", "cu12"), _with_row_stack():
-    import numba_cuda  # noqa: F401  # without it, `numba.cuda` is Numba's deprecated copy
+with _with_row_stack():
     from numba import cuda
 
 # Of a type: a dtype's name for a pointer to it, any int for int64, or a tuple of descriptions.
@@ -48,24 +45,3 @@ def compile_ptx(
     signature = tuple(_numba_type(parameters))
     with _with_row_stack():
         return cuda.compile_ptx(kernel, signature, cc=capability)[0]
-
-
-def assemble(ptx: str, capability: tuple[int, int]) -> bytes:
-    """Machine code, because a driver refuses PTX from a toolkit newer than itself."""
-    from cuda.bindings import nvjitlink
-
-    linker = nvjitlink.create(1, ["-arch=sm_{}{}".format(*capability)])
-    try:
-        source = ptx.encode() + b"\0"
-        nvjitlink.add_data(linker, nvjitlink.InputType.PTX, source, len(source), "polycore")
-        nvjitlink.complete(linker)
-        cubin = bytearray(nvjitlink.get_linked_cubin_size(linker))
-        nvjitlink.get_linked_cubin(linker, cubin)
-    except nvjitlink.nvJitLinkError as error:
-        log = bytearray(nvjitlink.get_error_log_size(linker))
-        nvjitlink.get_error_log(linker, log)
-        reason = log.rstrip(b"\0").decode(errors="replace").strip()
-        raise RuntimeError(f"nvJitLink could not assemble a kernel: {reason or error}") from error
-    finally:
-        nvjitlink.destroy(linker)
-    return bytes(cubin)
