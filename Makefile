@@ -2,11 +2,11 @@ PYTHON ?= python3
 BIN ?= .venv/bin
 OUT ?= build/gpu
 PYTEST = $(BIN)/python -m pytest -q
-CUDA_TESTS = tests/test_cuda_kernels.py tests/test_cuda_torch.py
+EMULATED = POLYCORE_EMULATOR=1 $(PYTEST)
 # Point BIN at an environment that you set up yourself, and nothing is installed.
 READY = $(if $(filter .venv/bin,$(BIN)),.venv/ready)
 
-.PHONY: demo test lint check-gpu test-gpu sanitize test-installs benchmark benchmark-gpu docs
+.PHONY: demo test lint test-launches check-gpu test-gpu sanitize test-installs benchmark benchmark-gpu docs
 
 .venv/ready: pyproject.toml requirements-dev.txt
 	$(PYTHON) -m venv .venv
@@ -23,13 +23,16 @@ lint: $(READY)
 	$(BIN)/mypy polycore
 	$(BIN)/lint-imports
 
-# The simulator and Keras's backend are chosen at import, so each needs a run of its own.
+# The emulator and Keras's backend are chosen at import, so each needs a run of its own.
 test: lint
-	NUMBA_ENABLE_CUDASIM=1 $(PYTEST) -n 2 tests/test_contract.py $(CUDA_TESTS)
+	$(EMULATED) -n 2 tests/test_contract.py tests/test_cuda_*.py tests/emulator
 	KERAS_BACKEND=torch $(PYTEST) -n 2 tests/test_contract.py tests/test_keras.py --interfaces keras
 	KERAS_BACKEND=jax JAX_ENABLE_X64=1 $(PYTEST) -n 2 tests/test_contract.py --interfaces keras
 	KERAS_BACKEND=jax $(PYTEST) tests/test_keras.py
 	KERAS_BACKEND=tensorflow $(PYTEST) -n 2
+
+test-launches: $(READY)
+	$(EMULATED) -n auto tests/emulator/every_launch.py
 
 check-gpu: $(READY)
 	$(BIN)/python -m tests.card $(OUT)

@@ -1,7 +1,7 @@
 """Makes the most of eight minutes on a GPU: the tests, the sanitizers, then a short benchmark.
 
 Each stage writes its log as it runs, and a line of summary.txt when it ends. One that fails, or
-runs out of time, does not stop the next. With NUMBA_ENABLE_CUDASIM=1 it all runs on the simulator.
+runs out of time, does not stop the next. With POLYCORE_EMULATOR=1 it all runs on the emulator.
 """
 
 import argparse
@@ -15,7 +15,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
-from tests.devices import IS_SIMULATED
+from tests.devices import IS_EMULATED
 from tests.processes import ROOT
 
 
@@ -27,9 +27,9 @@ class Stage(NamedTuple):
 def stages(folder):
     python = [sys.executable, "-u", "-m"]
     names = ["cuda_torch", "cuda_kernels", "contract"]
-    names = names if IS_SIMULATED else ["gpu", *names, "manual"]
+    names = names if IS_EMULATED else ["gpu", *names, "manual"]
     tests = [*python, "pytest", "-v", "-n", "auto", "--maxprocesses", "12", "--dist", "worksteal"]
-    tests += [f"tests/test_{name}.py" for name in names] + ([] if IS_SIMULATED else ["-m", "gpu"])
+    tests += [f"tests/test_{name}.py" for name in names] + ([] if IS_EMULATED else ["-m", "gpu"])
     sanitizers = {
         tool: [
             *("env", "PYTORCH_NO_CUDA_MEMORY_CACHING=1", "compute-sanitizer", "--tool", tool),
@@ -37,7 +37,7 @@ def stages(folder):
         ]
         for tool in ("memcheck", "racecheck")
     }
-    sanitizers = {"hazards": []} if IS_SIMULATED else sanitizers  # the simulator checks for both
+    sanitizers = {"hazards": []} if IS_EMULATED else sanitizers  # the emulator checks for both
     kernels = [*python, "tests.every_cuda_kernel"]
     return {
         "tests": Stage({"tests": tests}, 190),

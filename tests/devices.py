@@ -1,16 +1,17 @@
-"""The GPU that scripts run on: a card, or the simulator where NUMBA_ENABLE_CUDASIM is 1."""
+"""The GPU that tests and scripts run on: a card, or the emulator where POLYCORE_EMULATOR is 1."""
 
 import contextlib
 import os
 
-IS_SIMULATED = os.environ.get("NUMBA_ENABLE_CUDASIM") == "1"
-DEVICE = "cpu" if IS_SIMULATED else "cuda"  # for torch
+IS_EMULATED = os.environ.get("POLYCORE_EMULATOR") == "1"
+DEVICE = "cpu" if IS_EMULATED else "cuda"  # for torch
+IS_SIMULATED = False  # until conftest.py has moved to IS_EMULATED
 
 
 def using_the_gpu():
-    """Enter it before importing CuPy, for which the simulator has a stand-in."""
-    if not IS_SIMULATED:
+    """Enter it before importing CuPy, for which the emulator has a stand-in."""
+    if not IS_EMULATED:
         return contextlib.nullcontext()
-    from tests.simulator import tensors_on
+    from tests.emulator.arrays import tensors_on
 
-    return tensors_on((3, 8192))
+    return tensors_on("small")

@@ -3,11 +3,10 @@
 import torch
 
 from polycore.adapters.torch import PolynomialExpansion, PolynomialLinear
-from tests.devices import DEVICE, IS_SIMULATED, using_the_gpu
+from tests.devices import DEVICE, using_the_gpu
 
-# General, specialized, several panels, tabulated statistics, and too wide for shared memory.
+# General, specialized, several panels, prepared statistics, and too wide for shared memory.
 SHAPES = [(1101, 4, 3), (4303, 10, 3), (7, 60, 2), (5, 95, 2), (3, 15_000, 1)]
-SIMULATED_SHAPES = [(5, 2, 3), (19, 2, 3), (2, 6, 2)]
 
 
 def step(layer, x, is_nested):
@@ -21,9 +20,9 @@ def step(layer, x, is_nested):
 def main():
     from polycore.kernels.cuda import jobs
 
-    jobs.SPECIALIZED_WORK = min(jobs.SPECIALIZED_WORK, 10**6)
+    jobs.LARGE_JOB = 10**6  # since the sanitizers are slow
     for is_nested in (False, True):
-        for n, d, degree in SIMULATED_SHAPES if IS_SIMULATED else SHAPES:
+        for n, d, degree in SHAPES:
             x = torch.rand(n, d, device=DEVICE, requires_grad=True)
             for layer in (
                 PolynomialLinear(d, 3, degree, device=DEVICE),

@@ -1,5 +1,6 @@
-"""The torch layers' CUDA route, on a GPU or under the simulator."""
+"""The torch layers' CUDA route, on a GPU or on the emulator."""
 
+import contextlib
 from unittest import mock
 
 import numpy as np
@@ -8,9 +9,11 @@ import torch
 from torch.func import jacfwd, jacrev
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from polycore.adapters.torch import PolynomialExpansion, PolynomialLinear, autograd, functional
+from polycore import Laguerre
+from polycore.adapters.torch import PolynomialExpansion, PolynomialLinear, functional, routes
 from polycore.adapters.torch.cuda import CudaSpace
 from tests import oracle
+from tests.cuda_checks import every_job_large
 from tests.oracle import assert_close
 from tests.strategies import sample
 
@@ -24,8 +27,8 @@ STANDARDIZED = (oracle.expand(HUGE, degree=2) - MEANS) / STDS
 @pytest.fixture
 def device(interface, monkeypatch):
     """Nothing may leave the kernels for the lowered form."""
-    monkeypatch.setattr(autograd, "SMALLEST_TRANSFORMED_JOB", 0)
-    for module in (autograd, functional):
+    monkeypatch.setattr(routes, "_is_large", lambda expansion, x: True)
+    for module in (functional, routes):
         monkeypatch.setattr(module, "lower", None)
     with interface.mode():
         yield interface.device
@@ -79,27 +82,44 @@ def test_a_step_reads_nothing_back(device):
     assert x.grad.isfinite().all()
 
 
-@pytest.mark.needs("simulates")
-@pytest.mark.parametrize("copies", [1, 30])
-def test_a_captured_call_follows_later_writes(device, copies):
-    from tests.simulator import capturing
+@pytest.mark.needs("is_emulated")
+@pytest.mark.parametrize("jobs", [contextlib.nullcontext, every_job_large])
+def test_a_captured_call_follows_later_writes(device, jobs):
+    from tests.emulator.arrays import capturing
 
-    layer, x = PolynomialExpansion(1, 2), torch.from_numpy(HUGE).repeat(copies, 1)
-    # As torch's allocator does for a graph, this keeps the call's own memory.
-    kept, allocate = [], CudaSpace.allocate
-    with (
-        mock.patch.object(CudaSpace, "allocate", lambda *a: kept.append(allocate(*a)) or kept[-1]),
-        capturing() as replay,
-    ):
+    with jobs(), capturing() as replay:
+        layer, x = PolynomialExpansion(1, 2), torch.from_numpy(HUGE)
         out = layer(x)
     layer.update_standardization(x)
     replay()
-    assert_close(out[-3:], STANDARDIZED, "f")
+    assert_close(out, STANDARDIZED, "f")
 
 
-@pytest.mark.needs("simulates")
+@pytest.mark.needs("is_emulated")
+def test_a_captured_step_follows_a_checkpoint_loaded_later(device):
+    from tests.emulator.arrays import capturing
+
+    options = {"degree": 2, "family": Laguerre(1), "domain": ([280, 1e5], [320, 1.02e5])}
+    points, g = np.random.default_rng(0).uniform(*options["domain"], (9, 2)), sample((9, 5))
+    trained, layer = (
+        PolynomialExpansion(2, **options),
+        PolynomialExpansion(2, 2, family=Laguerre(1)),
+    )
+    x = torch.from_numpy(points).requires_grad_()
+    trained.update_standardization(x)
+    with capturing() as replay:
+        out = layer(x)
+    layer.load_state_dict(trained.state_dict())
+    replay()
+    means, stds = oracle.statistics(points, **options)
+    assert_close(out.detach(), (oracle.expand(points, **options) - means) / stds)
+    (gradient,) = torch.autograd.grad(layer(x), x, torch.from_numpy(g))
+    assert_close(gradient, oracle.vjp(points, g / stds, **options))
+
+
+@pytest.mark.needs("is_emulated")
 def test_backward_runs_on_the_stream_that_is_current_then(device):
-    from tests.simulator import capturing
+    from tests.emulator.arrays import capturing
 
     x, cotangent = torch.tensor([3.0], requires_grad=True), torch.ones(2)
     out = PolynomialExpansion(1, 2)(x)

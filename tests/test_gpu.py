@@ -1,4 +1,4 @@
-"""Streams, graphs, devices and huge indices: what no simulator can show."""
+"""Streams, graphs, devices and huge indices: what the emulator cannot show."""
 
 import copy
 import gc
@@ -95,7 +95,7 @@ def test_kernels_run_and_never_wait():
     with torch.profiler.profile() as profile:
         step(layer, x)
         torch.cuda.synchronize()
-    assert sum("polycore" in event.name for event in profile.events()) == 2
+    assert sum("polycore" in event.name for event in profile.events()) == 4  # two arithmetics
     torch.cuda._sleep(2 * 10**9)
     layer.stds.mul_(1e-30)
     step(layer, x)

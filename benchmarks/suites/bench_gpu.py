@@ -18,13 +18,13 @@ from benchmarks.tables import Figures, Race, Sweep
 from benchmarks.timing import CHECKED_ROWS, Call, Contest, wall_clock
 from polycore import Basis
 from tests import oracle
-from tests.devices import DEVICE, IS_SIMULATED
+from tests.devices import DEVICE, IS_EMULATED
 
 os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
 SHAPES = [(4, 3), (10, 3), (32, 2), (128, 2), (16, 4), (7, 4), (3, 9), (50, 2)]
 VALUES, SMALL, SMALL_CALLS = 2**28, Case(500, 4, 3), 1000
 FORWARD_TARGET, STEP_TARGET, HALVES_TARGET = 0.39e-3, 0.9e-3, 0.65
-if IS_SIMULATED:  # a rehearsal of the short run, whose times mean nothing
+if IS_EMULATED:  # a rehearsal of the short run, whose times mean nothing
     SHAPES, VALUES, SMALL, SMALL_CALLS = [(2, 2)], 40, Case(2, 1, 2), 1
 
 
@@ -40,7 +40,7 @@ def _wait_for_jax(result: object) -> None:
 
 def event_clock(call: Call, repeats: int) -> float:
     """One call goes ahead, so that the card is busy while the host prepares the timed ones."""
-    if IS_SIMULATED:
+    if IS_EMULATED:
         return wall_clock(call, 1)
     start, stop = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
     _wait_for_jax(call())
@@ -73,7 +73,7 @@ def _jax_step(form: rivals.Form, x: jax.Array, g: jax.Array) -> Call:
 
 
 def _forward(case: Case) -> Contest:
-    x, forms = _tensors(case)[0], rivals.torch_forms(case, not IS_SIMULATED, DEVICE)
+    x, forms = _tensors(case)[0], rivals.torch_forms(case, not IS_EMULATED, DEVICE)
     calls: dict[str, Call] = {name: partial(form, x) for name, form in forms.items()}
     held = jax.numpy.from_dlpack(x)
     calls |= {name: partial(jax.jit(form), held) for name, form in rivals.jax_forms(case).items()}
@@ -84,7 +84,7 @@ def _forward(case: Case) -> Contest:
 
 
 def _step(case: Case) -> Contest:
-    (x, g), forms = _tensors(case), rivals.torch_forms(case, not IS_SIMULATED, DEVICE)
+    (x, g), forms = _tensors(case), rivals.torch_forms(case, not IS_EMULATED, DEVICE)
     calls = {name: contests.torch_call(form, x, g) for name, form in forms.items()}
     held = jax.numpy.from_dlpack(x), jax.numpy.from_dlpack(g)
     calls |= {name: _jax_step(form, *held) for name, form in rivals.jax_forms(case).items()}
@@ -225,7 +225,7 @@ SHORT = [
     ),
 ]
 TITLE = "The CUDA kernels, through PyTorch"
-HARDWARE = "the simulator" if IS_SIMULATED else torch.cuda.get_device_name()
+HARDWARE = "the emulator" if IS_EMULATED else torch.cuda.get_device_name()
 TABLES = [
     _LATENCY,
     _FORWARD,
