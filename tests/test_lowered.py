@@ -1,5 +1,6 @@
 """The lowered form on NumPy's operations, against the oracle."""
 
+import itertools
 from collections import Counter
 from unittest import mock
 
@@ -11,7 +12,7 @@ from hypothesis import strategies as st
 from polycore import Basis, Standardizer, lowered
 from polycore.derivatives import Call, Operand
 from polycore.kernels.interface import Direction, Intervals
-from polycore.lowered import choice, mapping, recurrences
+from polycore.lowered import forms, mapping, recurrences
 from tests import oracle
 from tests.oracle import assert_close
 from tests.strategies import FAMILIES, bases, sample
@@ -112,7 +113,8 @@ def test_every_form_gives_the_terms_in_a_new_array(case, is_compiled):
     assume(plan.n_terms > options.get("include_bias", 0))
     inputs = mapping.input_map(primitives, plan, Basis(d, **options).intervals)
     levels = recurrences.levels(primitives, plan, inputs.first_factors(x))
-    for form in choice.candidates(plan, is_compiled, keeps_inputs_apart=False):
+    for is_apart, rows in itertools.product([False, True], [1, 10**9]):
+        form = forms.choose(NumpyPrimitives("float64", rows, is_compiled), plan, is_apart)
         terms = form.run(primitives, levels[: form.n_levels])
         assert_close(terms, oracle.expand(x, **options))
         assert not np.shares_memory(terms, x)

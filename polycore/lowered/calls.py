@@ -9,7 +9,7 @@ import numpy as np
 
 from polycore.derivatives import Call, Operand
 from polycore.kernels.interface import Array, Direction, Intervals
-from polycore.lowered import choice, recurrences
+from polycore.lowered import forms, recurrences
 from polycore.lowered.leibniz import PlaneColumns, Planes, factor_planes
 from polycore.lowered.mapping import InputMap, input_map
 from polycore.lowered.primitives import Primitives
@@ -55,14 +55,14 @@ def expand(
         terms = primitives.columns(primitives.with_ones([x]), 0, plan.n_terms)
         terms = terms * 0.0 if directions else terms
     elif directions:
-        form = choice.cheapest_form(primitives, plan, keeps_inputs_apart=True)
+        form = forms.choose(primitives, plan, keeps_inputs_apart=True)
         [levels] = factor_planes(input_map(primitives, plan, domain), plan, x, directions)
         terms = form.run(PlaneColumns(primitives), levels).plane(2 ** len(directions) - 1)
     else:
         # A constant term may be far above its deviation of 1. It cancels only if it is rounded
         # as the kernels rounded its mean.
         is_exacting = statistics is not None and primitives.dtype == "float64"
-        form = choice.cheapest_form(primitives, plan, keeps_inputs_apart=is_exacting)
+        form = forms.choose(primitives, plan, keeps_inputs_apart=is_exacting)
         t = input_map(primitives, plan, domain).first_factors(x)
         levels = recurrences.levels(primitives, plan, t) if form.n_levels > 1 else [t]
         terms = form.run(primitives, levels)
@@ -83,9 +83,9 @@ def _is_constant(plan: Plan) -> bool:
 
 
 def _owners(plan: Plan) -> tuple[np.ndarray, ...]:
-    """For `factor_slots`, each factor's place among the used inputs; that of 1 is past the last."""
+    """For each place in the terms, the factor's input among the used ones; that of 1 is past the last."""
     places = np.append(len(plan.inputs), np.searchsorted(plan.inputs, plan.factors[:, 0]))
-    return tuple(places[slots] for slots in plan.derived(choice.factor_slots))
+    return tuple(places[slots] for slots in plan.derived(forms.gathers, True).places)
 
 
 def _slots_and_slopes(
@@ -104,7 +104,7 @@ def _pull_back(
         return primitives.ones_like(x) * 0.0
     columns = PlaneColumns(primitives)
     slots, slopes = _slots_and_slopes(inputs, plan, x, directions)
-    indices, shares = plan.derived(choice.factor_slots), []
+    indices, shares = plan.derived(forms.gathers, True).places, []
     taken = [columns.take(slots, index) for index in indices]
     for at, (index, owners) in enumerate(zip(indices, plan.derived(_owners), strict=True)):
         planes = reduce(mul, taken[:at] + taken[at + 1 :], columns.take(slopes, index))
@@ -121,7 +121,7 @@ def _shares(plan: Plan) -> tuple[np.ndarray, ...] | None:
     """For every factor of every term, input by input: the term, its slot, and the others' slots."""
     if plan.derived(_is_constant):
         return None
-    slots, owners = np.array(plan.derived(choice.factor_slots)), np.array(plan.derived(_owners))
+    slots, owners = np.array(plan.derived(forms.gathers, True).places), np.array(plan.derived(_owners))
     places, terms = np.nonzero(owners < len(plan.inputs))
     if len(plan.inputs) < plan.n_features or np.ptp(np.bincount(owners[places, terms])):
         return None

@@ -1,20 +1,24 @@
-"""A form: one way to multiply the factors out, as a short program over arrays, with its cost."""
+"""The two ways to multiply the factors out to the terms, and the choice between them.
+
+Gathers take few operations, however wide the basis. Slices take a few for each of the plan's runs,
+but move far fewer values, and a compiler fuses them away.
+"""
 
 from bisect import bisect_right
-from collections.abc import Callable, Hashable, Sequence
-from functools import cache
+from collections.abc import Callable, Sequence
+from functools import cache, reduce
 from typing import NamedTuple, Protocol
 
 import numpy as np
 
 from polycore.kernels.interface import Array
-from polycore.terms.plan import ONE, unroll
+from polycore.lowered.primitives import Primitives
+from polycore.terms.plan import ONE, Plan, join_runs
 
-# The time for one value of an operation and its gradient, in nanoseconds on a CPU. The gradient of
-# a slice fills an array as wide as its source.
-_MULTIPLY, _TAKE, _COPY, _SLICE = 1.2, 1.6, 0.4, 0.35
-_OPERATION, _ROW = 6000.0, 2.0  # what any operation costs besides, once and for each row
-_ONES = -1  # stands for a column of ones among the parts of a concatenation
+# Compile time grows faster than the number of runs, and beyond some hundreds so does a gradient's.
+_MOST_COMPILED_RUNS, _MOST_RUNS = 96, 512
+# Starting an eager run, with its gradient, takes as long as gathering this many values.
+_VALUES_PER_RUN = 2**14
 
 
 class Columns(Protocol):
@@ -26,138 +30,121 @@ class Columns(Protocol):
     def with_ones(self, parts: Sequence[Array]) -> Array: ...
 
 
-class _Step(NamedTuple):
-    operation: Callable[..., Array]  # of the `Columns`, and then the sources' arrays
-    sources: tuple[int, ...]
+class Gathers(NamedTuple):
+    """The terms as a product of gathers from 1 and the factors."""
+
+    n_levels: int  # how many degrees of factors it starts from
+    places: tuple[np.ndarray, ...]  # for each place in a product, every term's slot
+
+    def run(self, on: Columns, levels: Sequence[Array]) -> Array:
+        slots = on.with_ones(levels)
+        # From the last place to the first, which is the order of the kernels.
+        taken = (on.take(slots, index) for index in reversed(self.places))
+        return reduce(lambda product, factor: factor * product, taken)
 
 
-def _with_ones(on: Columns, *parts: Array) -> Array:
-    return on.with_ones(parts)
+class Slices(NamedTuple):
+    """The terms as runs, as in a plan: each is one slot times a slice of consecutive slots."""
+
+    level_widths: list[int]  # the number of factors of each degree that it starts from
+    stages: tuple[np.ndarray, ...]
+    outputs: np.ndarray
+    is_compiled: bool
+
+    @property
+    def n_levels(self) -> int:
+        return len(self.level_widths)
+
+    def run(self, on: Columns, levels: Sequence[Array]) -> Array:
+        # The slots stay in the arrays that they were made in, since joining them would be a copy.
+        blocks, starts = list(levels), np.cumsum([1, *self.level_widths]).tolist()
+
+        def piece(at: int, start: int, stop: int) -> Array:
+            low, high = starts[at : at + 2]
+            if start <= low and high <= stop:
+                return blocks[at]
+            return on.columns(blocks[at], max(start, low) - low, min(stop, high) - low)
+
+        # An eager slice is worth reusing. XLA fuses the gradient better if each has one use.
+        cut: Callable[[int, int, int], Array] = piece if self.is_compiled else cache(piece)
+
+        def slots(start: int, stop: int) -> list[Array]:
+            ones = [on.columns(on.with_ones(levels[:1]), 0, 1)] if start == ONE else []
+            spanned = range(bisect_right(starts, max(start, 1)) - 1, bisect_right(starts, stop - 1))
+            return ones + [cut(at, start, stop) for at in spanned]
+
+        def products(runs: np.ndarray) -> Array:
+            parts = [
+                rest if left == ONE else slots(left, left + 1)[0] * rest
+                for left, right, length in runs.tolist()
+                for rest in slots(right, right + length)
+            ]
+            return on.concatenate(parts)
+
+        for stage in self.stages:
+            blocks.append(products(stage))
+            starts.append(starts[-1] + int(stage[:, 2].sum()))
+        return products(self.outputs)
 
 
-def _concatenate(on: Columns, *parts: Array) -> Array:
-    return on.concatenate(parts)
+def choose(primitives: Primitives, plan: Plan, keeps_inputs_apart: bool) -> Gathers | Slices:
+    """With `keeps_inputs_apart`, the two sides of a product share no input, as in the kernels."""
+    slices, n_runs = plan.derived(_slices, primitives.is_compiled, keeps_inputs_apart)
+    if primitives.is_compiled:
+        is_sliced = n_runs <= _MOST_COMPILED_RUNS
+    else:
+        gathered = (primitives.rows or 0) * plan.n_terms * (len(plan.stages) + 2)
+        is_sliced = n_runs <= min(_MOST_RUNS, gathered // _VALUES_PER_RUN)
+    # A single run of factors is only a concatenation.
+    return slices if is_sliced or n_runs == 1 else plan.derived(gathers, keeps_inputs_apart)
 
 
-class Form:
-    """Arrays go by number: first the factors of each degree, and then each step's result.
+def gathers(plan: Plan, keeps_inputs_apart: bool) -> Gathers:
+    options, (columns, rows) = plan.options, plan.term_factors()
+    n_levels, slots = int(plan.factors[:, 1].max()), 1 + rows
+    # Low powers take fewer operations as products of the inputs themselves.
+    is_low = options.highest <= len(plan.stages) + 3
+    if options.family == "power" and is_low and not keeps_inputs_apart:
+        inputs, exponents = plan.factors[rows].T
+        columns, n_levels = np.repeat(columns, exponents), 1
+        slots = np.repeat(1 + np.searchsorted(plan.inputs, inputs), exponents)
+    order = np.argsort(columns, kind="stable")
+    columns, slots = columns[order], slots[order]
+    places = np.arange(len(columns)) - np.searchsorted(columns, columns)
+    table = np.full((places.max() + 1, plan.n_terms), ONE, np.int64)
+    table[places, columns] = slots
+    return Gathers(n_levels, tuple(table))
 
-    The slots of a plan stay in the arrays that they were made in, until a gather needs them joined.
-    """
 
-    def __init__(self, level_widths: Sequence[int], reuses_slices: bool = True) -> None:
-        self._reuses_slices = reuses_slices
-        self.n_levels = len(level_widths)
-        self.has_gathers = False
-        self._steps: list[_Step] = []
-        self._row_cost = sum(_ROW + _MULTIPLY * width for width in level_widths[1:])
-        self._widths: list[int] = []
-        self._known: dict[Hashable, int] = {}
-        self._products: set[int] = set()
-        self._last_uses: dict[int, int] = {}
-        self._blocks, self._starts = [_ONES], [ONE, 1]  # the arrays that hold the slots, and where
-        for number, width in enumerate(level_widths):
-            self._widths.append(width)
-            self.fill_slots(number)
+def _slices(plan: Plan, is_compiled: bool, keeps_inputs_apart: bool) -> tuple[Slices, int]:
+    """The form, with its number of runs."""
+    form = None if keeps_inputs_apart else _by_degree(plan, is_compiled)
+    if form is None:
+        widths = np.bincount(plan.factors[:, 1])[1:].tolist()
+        form = Slices(widths, plan.stages, plan.outputs, is_compiled)
+    return form, sum(map(len, form.stages)) + len(form.outputs)
 
-    def cost(self, rows: int) -> float:
-        return _OPERATION * len(self._widths) + rows * self._row_cost
 
-    def run(self, columns: Columns, levels: Sequence[Array]) -> Array:
-        """The last step's result. Every other array is let go after its last use."""
-        arrays, last_uses = list(levels), self._last_uses
-        for number, (operation, sources) in enumerate(self._steps, self.n_levels):
-            arrays.append(operation(columns, *map(arrays.__getitem__, sources)))
-            for source in sources:
-                if last_uses[source] == number:
-                    arrays[source] = None
-        return arrays[-1]
-
-    def _add(self, operation: Callable[..., Array], sources: Sequence[int], width: int) -> int:
-        number = len(self._widths)
-        self._steps.append(_Step(operation, tuple(sources)))
-        self._widths.append(width)
-        self._last_uses.update(dict.fromkeys(sources, number))
-        self._row_cost += _ROW
-        return number
-
-    def fill_slots(self, number: int) -> None:
-        """Makes an array's columns the next slots."""
-        self._blocks.append(number)
-        self._starts.append(self._starts[-1] + self._widths[number])
-
-    def multiply(self, left: int, right: int) -> int:
-        width = max(self._widths[left], self._widths[right])
-        self._row_cost += _MULTIPLY * width
-        self._products.add(number := self._add(lambda _, a, b: a * b, (left, right), width))
-        return number
-
-    def _slice(self, source: int, start: int, stop: int) -> int:
-        if source == _ONES or stop - start == self._widths[source]:
-            return source
-        if (key := ("slice", source, start, stop)) not in self._known or not self._reuses_slices:
-            self._row_cost += _SLICE * self._widths[source]
-            self._known[key] = self._add(
-                lambda on, array: on.columns(array, start, stop), (source,), stop - start
-            )
-        return self._known[key]
-
-    def join(self, parts: Sequence[int]) -> int:
-        """The parts side by side: a new array, unless the only part is one already."""
-        if len(parts) == 1 and parts[0] in self._products:
-            return parts[0]
-        if (key := ("join", *parts)) in self._known:
-            return self._known[key]
-        has_ones = parts[0] == _ONES and len(parts) > 1
-        sources = [
-            self._slice(self.join([_ONES, 0]), 0, 1) if part == _ONES else part
-            for part in parts[has_ones:]
-        ]
-        width = has_ones + sum(self._widths[source] for source in sources)
-        self._row_cost += _COPY * width
-        self._known[key] = self._add(_with_ones if has_ones else _concatenate, sources, width)
-        return self._known[key]
-
-    def _block_of(self, slot: int) -> int:
-        return bisect_right(self._starts, slot) - 1
-
-    def slices(self, start: int, length: int) -> list[int]:
-        """Consecutive slots, as a slice of each array that holds some of them."""
-        found, stop = [], start + length
-        for at in range(self._block_of(start), self._block_of(stop - 1) + 1):
-            low, high = self._starts[at : at + 2]
-            found.append(
-                self._slice(self._blocks[at], max(start, low) - low, min(stop, high) - low)
-            )
-        return found
-
-    def gather(self, slots: Callable[[], np.ndarray], lowest: int, highest: int, width: int) -> int:
-        """Any slots from `lowest` to `highest`. They are listed only if this form is ever run."""
-        at = self._block_of(lowest)
-        if at and at == self._block_of(highest):
-            source, first = self._blocks[at], self._starts[at]
-        else:
-            source, first = self.join(self._blocks), ONE
-        self.has_gathers = True
-        index = cache(lambda: slots() - first)
-        self._row_cost += _TAKE * width
-        return self._add(lambda on, array: on.take(array, index()), (source,), width)
-
-    def sliced_products(self, runs: np.ndarray) -> list[int]:
-        """For each run, a column times a slice; or the slice alone."""
-        parts = []
-        for left, right, length in runs.tolist():
-            for rest in self.slices(right, length):
-                parts.append(rest if left == ONE else self.multiply(self.slices(left, 1)[0], rest))
-        return parts
-
-    def gathered_products(self, runs: np.ndarray) -> int:
-        """All runs at once, as the product of two gathers."""
-        left, right, length = runs.T
-        width, last = int(length.sum()), (right + length).max() - 1
-        rests = self.gather(lambda: unroll(runs)[1], right.min(), last, width)
-        if left.max() == ONE:
-            return rests
-        return self.multiply(
-            self.gather(lambda: unroll(runs)[0], left.min(), left.max(), width), rests
-        )
+def _by_degree(plan: Plan, is_compiled: bool) -> Slices | None:
+    """Fewer runs, if each degree is every input times a suffix of the degree below."""
+    options, d = plan.options, plan.n_features
+    is_full = options.most_inputs == min(d, options.highest) and not options.has_patterns
+    if options.degree is None or options.most_inputs == 1:
+        return None
+    if not (options.interaction_only or (options.family == "power" and is_full)):
+        return None
+    stages, edges, lengths = [], [1, 1 + d], np.ones(d, np.int64)
+    for _ in range(2, options.degrees.stop):
+        lengths = np.cumsum(lengths[::-1])[::-1] - lengths * options.interaction_only
+        runs = np.column_stack([1 + np.arange(d), edges[-1] - lengths, lengths])
+        stages.append(runs[lengths > 0])
+        edges.append(edges[-1] + int(lengths.sum()))
+        if edges[-1] > 2 * (plan.n_terms + plan.n_slots):
+            return None  # most of the work would be on degrees below the lowest that is asked for
+    # Eagerly, the highest degree goes straight into the result. XLA would then compute the degree
+    # below it again for each of its uses.
+    last = [] if is_compiled else [stages.pop()]
+    first, stop = edges[options.degrees.start - 1], edges[len(stages) + 1]
+    copies = np.array([[ONE, ONE, options.include_bias], [ONE, first, stop - first]])
+    outputs = np.concatenate([join_runs(copies, (0, 1)), *last])
+    return Slices([d], tuple(stages), outputs, is_compiled)
