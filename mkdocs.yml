@@ -10,7 +10,7 @@ plugins:
             show_root_heading: true
             show_source: false
             merge_init_into_class: true
-            filters: ["!^_", "!^(plan|measure|after_next_update|statistics|options|text|from_text|check_stored|extra_repr)$"]
+            filters: ["!^_", "!^(plan|measure|after_next_update|statistics|options|intervals|terms_at|text|terms_text|from_text|check_stored|extra_repr)$"]
 markdown_extensions: [tables, fenced_code]
 nav:
   - index.md

@@ -39,6 +39,7 @@ def _number_after(text, printed):
 EXAMPLES = {
     "diabetes": lambda out: _number_after("order 2", out) < 0.9 * _number_after("mean gives", out),
     "emulator": lambda out: 3 * _number_after("order 5", out) < _number_after("the layer", out),
+    "kan": lambda out: 2 * _number_after("KAN: test error", out) < float(out.split()[-1]),
     "poisson": lambda out: float(out.rpartition("error:")[2]) < 1e-9,
     "parabola": lambda out: (
         _number_after("linear: test accuracy", out) < 85
