@@ -4,8 +4,11 @@ import pytest
 from hypothesis import HealthCheck, Phase, settings
 from hypothesis.internal.conjecture import providers
 
-from tests.devices import IS_SIMULATED
+from tests.devices import IS_EMULATED
+from tests.emulator.interfaces import EMULATED_INTERFACES
 from tests.interfaces import INTERFACES, NEED_A_GPU
+
+AVAILABLE = EMULATED_INTERFACES if IS_EMULATED else INTERFACES
 
 settings.register_profile(
     "seeded",
@@ -13,7 +16,7 @@ settings.register_profile(
     database=None,
     deadline=None,
     phases=[Phase.explicit, Phase.generate],  # shrinking would repeat a failed build for minutes
-    max_examples=15 if IS_SIMULATED else 40,
+    max_examples=40,
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
@@ -22,8 +25,7 @@ providers.is_local_module_file = lambda path: False
 
 
 def pytest_addoption(parser):
-    usual = [name for name in INTERFACES if name.startswith("simulator") == IS_SIMULATED]
-    parser.addoption("--interfaces", default=",".join(usual), help="for the contract suite")
+    parser.addoption("--interfaces", default=",".join(AVAILABLE), help="for the contract suite")
 
 
 def pytest_generate_tests(metafunc):
@@ -34,9 +36,9 @@ def pytest_generate_tests(metafunc):
     metafunc.parametrize(
         "interface",
         [
-            pytest.param(INTERFACES[name], id=name, marks=[pytest.mark.gpu] * (name in NEED_A_GPU))
+            pytest.param(AVAILABLE[name], id=name, marks=[pytest.mark.gpu] * (name in NEED_A_GPU))
             for name in metafunc.config.getoption("interfaces").split(",")
-            if all(hasattr(INTERFACES[name], need) for need in needs)
+            if all(hasattr(AVAILABLE[name], need) for need in needs)
         ]
         or [pytest.param(None, marks=pytest.mark.no_interface)],
         scope="module",

@@ -5,7 +5,6 @@ import os
 
 IS_EMULATED = os.environ.get("POLYCORE_EMULATOR") == "1"
 DEVICE = "cpu" if IS_EMULATED else "cuda"  # for torch
-IS_SIMULATED = False  # until conftest.py has moved to IS_EMULATED
 
 
 def using_the_gpu():

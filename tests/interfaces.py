@@ -56,22 +56,6 @@ class Cupy(Numpy):
             return result.get()
 
 
-class Simulator(Cupy):
-    gpu = (3, 8192)
-
-    @classmethod
-    def mode(cls):
-        from tests.simulator import using
-
-        return using(cls.gpu)
-
-
-class SimulatorWide(Simulator):
-    """With no room in shared memory for even one row."""
-
-    gpu = (5, 16)
-
-
 class Torch:
     takes_any_rank = True
     device = "cpu"
@@ -118,20 +102,6 @@ class TorchLowered(Torch):
 
 class TorchCuda(Torch):
     device, takes_gpu_tensors = "cuda", True
-
-
-class TorchSimulator(Torch):
-    takes_gpu_tensors = simulates = True
-
-    @staticmethod
-    def mode():
-        from tests.simulator import tensors_on
-
-        return tensors_on(Simulator.gpu)
-
-    def update(self, x, reset=False):
-        with self.mode():
-            super().update(x, reset)
 
 
 class Sklearn:
@@ -279,8 +249,5 @@ INTERFACES = {
     "jax-kernels": JaxKernels,
     "cupy": Cupy,
     "torch-cuda": TorchCuda,
-    "simulator": Simulator,
-    "simulator-wide": SimulatorWide,
-    "simulator-torch": TorchSimulator,
 }
 NEED_A_GPU = {"cupy", "torch-cuda"}

@@ -14,6 +14,7 @@ from torch.testing import assert_close
 
 from polycore import derivatives
 from polycore.adapters.torch import PolynomialLinear, context, lowering, routes
+from polycore.adapters.torch.expansions import TensorExpansion
 from polycore.arrays.spaces import HOST
 from tests import oracle
 from tests.strategies import sample
@@ -93,6 +94,17 @@ def test_every_nesting_to_depth_three(outputs, innermost, monkeypatch):
 def test_other_modes_run_the_kernels(mode, outputs, only_kernels):
     layer = make_layer(outputs)
     assert_close(MODES[mode](layer, points()), MODES[mode](Plain(layer), points()), **CLOSE)
+
+
+@pytest.mark.parametrize("outer", TRANSFORMS)
+def test_state_that_is_not_read_stays_on_the_kernels(outer, only_kernels, monkeypatch):
+    """So it is on a GPU."""
+    monkeypatch.setattr(TensorExpansion, "read", lambda self: self)
+    layer, x = make_layer(2), points()[0]
+    for inner in TRANSFORMS:
+        assert_close(*(nested((inner, outer), f)(x) for f in (layer, Plain(layer))), **CLOSE)
+    with torch.no_grad():
+        assert_close(*(func.vjp(f, x)[1](x[:2]) for f in (layer, Plain(layer))), **CLOSE)
 
 
 def test_the_rows_of_vmap_count_towards_the_size_of_a_job(monkeypatch):

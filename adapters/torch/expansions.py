@@ -26,11 +26,13 @@ class TensorExpansion(NamedTuple):
     key: str  # the terms and the family as text, which torch's compiler takes as a constant
     domain: Intervals | None = None
     statistics: Statistics | None = None
+    # Once the tensors are known to be constants. Inside torch.func's rules, no one could tell.
+    is_constant: bool = False
 
     @property
     def tensors(self) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
         """The domain, the means and the deviations, with None for each that is no tensor."""
-        _, domain, statistics = self
+        _, domain, statistics, _ = self
         ends = domain.ends if domain and domain.memo is None else None
         if statistics and statistics.memo is None:
             return ends, statistics.means, statistics.stds
@@ -43,11 +45,12 @@ class TensorExpansion(NamedTuple):
             self.key,
             self.domain if ends is None else Intervals(ends),
             self.statistics if means is None else Statistics(means, stds),
+            self.is_constant,
         )
 
     def as_tensors(self, device: torch.device) -> list[Tensor | None]:
         """As `tensors`, but with the constants converted too."""
-        _, domain, statistics = self
+        _, domain, statistics, _ = self
         arrays = domain and domain.ends, *(statistics[:2] if statistics else (None, None))
         return [
             torch.tensor(each, device=device) if isinstance(each, np.ndarray) else each
@@ -68,7 +71,7 @@ class TensorExpansion(NamedTuple):
         """
         if context.count_dispatch_modes():
             return self
-        key, domain, statistics = self
+        key, domain, statistics, is_constant = self
         domain_shape, shape, domain_of, statistics_of = _readers(key)
         may_vary = context.is_transforming() or context.in_forward_mode()
         if domain and (ends := _bytes_of(domain.ends, domain_shape, may_vary)):
@@ -76,7 +79,7 @@ class TensorExpansion(NamedTuple):
         means = statistics and _bytes_of(statistics.means, shape, may_vary)
         if statistics and means and (stds := _bytes_of(statistics.stds, shape, may_vary)):
             statistics = statistics_of(means, stds)
-        return TensorExpansion(key, domain, statistics)
+        return TensorExpansion(key, domain, statistics, is_constant)
 
 
 @cache

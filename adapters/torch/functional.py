@@ -110,7 +110,7 @@ def apply(
 
     `noted` is the text of the basis with its last known domain, for when that cannot be read.
     """
-    _, _, statistics = expansion
+    statistics = expansion.statistics
     held = statistics.means if statistics and statistics.memo is None else weight
     if not (held is None or (x.is_cpu and held.is_cpu) or x.device == held.device):
         _check_device(x, held)

@@ -66,6 +66,8 @@ def as_array(space: Space, tensor: Tensor) -> Array:
     """An array of the space, with the values that the tensor stands for in real memory."""
     if tensor.layout is not _STRIDED:  # a sparse gradient
         tensor = tensor.to_dense()
+    if context.is_wrapped(tensor):  # by a transform that has ended, as in the result of `vjp`
+        tensor = tensor.detach()
     if tensor.is_neg():
         tensor = tensor.resolve_neg()
     if tensor.data_ptr() <= 8 * tensor.storage_offset() and tensor.numel():
@@ -95,7 +97,7 @@ def run(expansion: TensorExpansion, call: Call, with_weights: bool = False) -> A
         raise ValueError(f"x is on {x.device}, where polycore's kernels cannot run")
     if not (dtype := x.dtype).is_floating_point:  # a 16-bit integer would pass for bfloat16
         raise TypeError(f"x has dtype {dtype}, expected floats")
-    key, domain, statistics = expansion
+    key, domain, statistics, _ = expansion
     if domain and domain.memo is None:
         domain = Intervals(as_array(space, domain.ends))
     if statistics and statistics.memo is None:

@@ -131,7 +131,7 @@ def _lower_flat(
 
 
 def _lower(expansion: TensorExpansion, call: Call, arithmetic: int) -> Tensor:
-    (key, domain, given), x, is_tracing = expansion, call.x, torch.jit.is_tracing()
+    (key, domain, given, _), x, is_tracing = expansion, call.x, torch.jit.is_tracing()
     plan, is_double = plan_of(key), arithmetic == _FLOAT64 or x.dtype == torch.float64
     dtype, statistics = torch.float64 if is_double else torch.float32, None
     if not is_tracing:

@@ -32,13 +32,14 @@ def compute(expansion: TensorExpansion, call: Call) -> Tensor:
 
 def _route(expansion: TensorExpansion, call: Call) -> Route:
     """The choice for every call but one that is traced or has `lowered=True`; see docs/modes.md."""
-    x, (_, domain, statistics) = call.x, expansion
+    x, (_, domain, statistics, is_constant) = call.x, expansion
     if len(call.directions) > MOST_DIRECTIONS or not (x.is_cpu or interop.has_kernels(x.device)):
         return lower
     is_ensemble = False
     if (domain and domain.memo is None) or (statistics and statistics.memo is None):
         held = [each for each in expansion.tensors if each is not None]
-        if not all([context.is_constant(each) and each.is_contiguous() for each in held]):
+        is_constant = is_constant or all([context.is_constant(each) for each in held])
+        if not (is_constant and all([each.is_contiguous() for each in held])):
             return lower
         is_ensemble = any(map(context.is_vmapped, held))
     if torch.compiler.is_compiling():
@@ -93,7 +94,7 @@ class _Constants:
 
 
 def _by_transformable(expansion: TensorExpansion, call: Call) -> Tensor:
-    constants = _Constants(expansion, call.by, call.orders)
+    constants = _Constants(expansion._replace(is_constant=True), call.by, call.orders)
     return _Transformable.apply(constants, *expansion.tensors, *call.operands)
 
 
