@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from polycore import operations
 from polycore.arrays.checks import check_points
 from polycore.arrays.spaces import Space
+from polycore.kernels.cpu.horner.scheme import By, Request
 from polycore.kernels.interface import MOST_DIRECTIONS, Array, Direction, Terms
 from polycore.operations import rows
 from polycore.terms.options import is_sequence, whole_number
@@ -30,7 +31,7 @@ def parse_by(by: Iterable[int], n_features: int) -> Orders:
     return dict(sorted(orders.items()))
 
 
-def _direction(space: Space, x: Array, columns: int | slice, order: int) -> Direction:
+def _direction(space: Space, x: Array, columns: int | slice | list[int], order: int) -> Direction:
     """Ones in those columns of every row, with no memory for each row."""
     vector = space.empty((x.shape[-1],), x)
     vector[...] = 0
@@ -82,3 +83,45 @@ def _on_copies(space: Space, terms: Terms, order: int, out: Array) -> None:
             unit[*[slice(None)] * axis, column, ..., column] = 1
     directions = tuple(map(Direction, units))
     operations.expand(space, terms._replace(x=copies, directions=directions), out)
+
+
+def of_sums(space: Space, terms: Terms, weights: Array, request: Request) -> list[Array]:
+    """The derivatives of `terms @ weights.T` that a request asks for, each (..., k, d, ..., d)."""
+    x, d = terms.x, terms.plan.n_features
+    check_points(x.shape, d)
+    results = []
+    for order in request.orders:
+        out = space.empty((*x.shape[:-1], len(weights), *[d] * order), x)
+        _fill_derivatives(space, _differentiated(space, terms, request.partials), weights, out)
+        results.append(out)
+    return results
+
+
+def _differentiated(space: Space, terms: Terms, partials: tuple[By, ...]) -> Terms:
+    """The terms after one partial derivative, or after a sum of several in one input each."""
+    if len(partials) > 1:
+        orders = [([by[0] for by in partials], len(partials[0]))]
+    else:
+        orders = [([column], order) for column, order in Counter(partials[0]).items()]
+    added = tuple(_direction(space, terms.x, *each) for each in orders)
+    return terms._replace(directions=terms.directions + added)
+
+
+def _fill_derivatives(space: Space, terms: Terms, weights: Array, out: Array) -> None:
+    """All the derivatives of one order, which is the number of axes that `out` has after k."""
+    x, d, order = terms.x, terms.plan.n_features, out.ndim - terms.x.ndim
+    if order == 0:
+        out[...] = operations.evaluate(space, terms, weights)
+    elif order == 1 and len(weights) < d:  # then a gradient for each output takes fewer sweeps
+        ones = _direction(space, x[..., :1], [0], 1).vectors
+        for output in range(len(weights)):
+            out[..., output, :] = operations.evaluate_gradients(
+                space, terms, weights[output : output + 1], ones, for_weights=False
+            )[0]
+    else:
+        out[...] = 0
+        for column in terms.plan.inputs.tolist():
+            along = _differentiated(space, terms, ((column,),))
+            _fill_derivatives(space, along, weights, out[..., column])
+            if order == 2:  # the two orders of differentiation round differently
+                out[..., column, :column] = out[..., :column, column]
