@@ -10,6 +10,8 @@ from benchmarks.records import Record
 from benchmarks.suites import PAGES
 
 FOLDER = Path(__file__).parent.parent / "docs" / "benchmarks"
+# A note may end by stating its targets, which the pages leave out.
+_ON_TARGETS = re.compile("The (target is|targets are) .*")
 
 
 def speed_up(row: Record) -> float:
@@ -38,24 +40,44 @@ def page(name: str) -> str:
 
 
 def in_full(record: Record) -> Iterator[str]:
-    yield from ("", f"### {record['title']}")
-    if record["kind"] != "figures":
-        yield from _cases(record["rows"])
+    """Every case, and whether each target is met: what the command prints."""
+    if record["kind"] == "figures":
+        yield from _figures(record, range(len(record["columns"])))
         return
-    formats = record["columns"].values()
-    yield from _table(record["columns"], (map(_cell, row, formats) for row in record["rows"]))
+    yield from ("", f"### {record['title']}")
+    yield from _cases(record["rows"])
+    if record["kind"] == "race":
+        yield from (f"\nTarget: {verdict}" for verdict in _verdicts(record))
+
+
+def _figures(record: Record, shown: Sequence[int]) -> Iterator[str]:
+    headings, formats = zip(*record["columns"].items(), strict=True)
+    cells = ([_cell(row[at], formats[at]) for at in shown] for row in record["rows"])
+    yield from ("", f"### {record['title']}")
+    yield from _table([headings[at] for at in shown], cells)
     yield from ("", record["note"]) * bool(record["note"])
+
+
+def _result_columns(record: Record) -> list[int]:
+    """The columns that are not about the project's own targets."""
+    return [
+        at
+        for at, heading in enumerate(record["columns"])
+        if "target" not in heading.lower().split()
+        and not any(isinstance(row[at], bool) for row in record["rows"])
+    ]
 
 
 def _section(tables: list[Record]) -> Iterator[str]:
     if races := [table for table in tables if table["kind"] == "race"]:
-        headings = "Work", "polycore", "Fastest rival", "Speed-up", "Target"
+        headings = "Work", "polycore", "Fastest rival", "Speed-up", "Least at"
         yield from _table(headings, (row for race in races for row in _summary(race)))
         for note in dict.fromkeys(race["note"] for race in races if race["note"]):
             yield from ("", note)
     for table in tables:
         if table["kind"] == "figures":
-            yield from in_full(table)
+            note = _ON_TARGETS.sub("", table["note"]).strip()
+            yield from _figures(table | {"note": note}, _result_columns(table))
         elif table["kind"] == "sweep":
             rows = sorted(table["rows"], key=speed_up)
             losses, median = [row for row in rows if speed_up(row) < 1], rows[len(rows) // 2]
@@ -67,31 +89,33 @@ def _section(tables: list[Record]) -> Iterator[str]:
 
 
 def _summary(race: Record) -> Iterator[Sequence[str]]:
-    rows, ratio, seconds = race["rows"], race["ratio"], race["seconds"]
-    ratios = [speed_up(row) for row in rows]
-    spread = f" ({_span(ratios, _times)})" * (len(rows) > 1)
-    if seconds:
-        target = _score(_duration(seconds), [row["ours"] < seconds for row in rows])
-    else:
-        target = _score(_times(ratio), [each >= ratio for each in ratios]) if ratio else ""
-        if len(rows) > 1 and min(ratios) < ratio:
-            target += f", most at {min(rows, key=speed_up)['case']}"
+    rows = race["rows"]
+    ratios, has_several = [speed_up(row) for row in rows], len(rows) > 1
     yield (
         race["title"],
         _span([row["ours"] for row in rows], _duration),
         ", ".join(libraries(map(_fastest, rows))),
-        _times(statistics.median(ratios)) + spread,
-        target,
+        _times(statistics.median(ratios)) + f" ({_span(ratios, _times)})" * has_several,
+        min(rows, key=speed_up)["case"] * has_several,
     )
     if firsts := [row for row in rows if "first_call" in row]:
-        over = [row["first_call"] / row["floor"] for row in firsts]
         yield (
             "the same, on fresh memory",
             _span([row["first_call"] for row in firsts], _duration),
             "the floor",
-            f"{_span(over, _times)} its time",
-            _score(_times(race["first_call"]), [each <= race["first_call"] for each in over]),
+            f"{_span([row['first_call'] / row['floor'] for row in firsts], _times)} its time",
+            "",
         )
+
+
+def _verdicts(race: Record) -> Iterator[str]:
+    rows, ratio, seconds, limit = (race[key] for key in ("rows", "ratio", "seconds", "first_call"))
+    if seconds:
+        yield _score(_duration(seconds), [row["ours"] < seconds for row in rows])
+    elif ratio:
+        yield _score(_times(ratio), [speed_up(row) >= ratio for row in rows])
+    if firsts := [row["first_call"] <= limit * row["floor"] for row in rows if "first_call" in row]:
+        yield _score(f"{_times(limit)} the floor on fresh memory", firsts)
 
 
 def _cases(rows: list[Record]) -> Iterator[str]:

@@ -24,26 +24,31 @@ def test_a_wrong_rival_stops_the_race():
         Race("Work", lambda _: contest, ["a case"]).measure(TIMED)
 
 
-def test_from_times_to_the_page_and_the_chart(tmp_path, monkeypatch):
+def test_from_times_to_the_page_the_output_and_the_chart(tmp_path, monkeypatch):
     monkeypatch.setattr(records, "FOLDER", tmp_path)
-    monkeypatch.setattr(time, "sleep", lambda _: None)
 
-    def contest(ours):
-        """On a made-up clock, where a call returns its time."""
-        rivals = {"torch gather": lambda: 0.04, "torch levels": lambda: 0.03, "slow": lambda: 1}
-        return Contest(lambda: ours, rivals, None, clock=lambda call, _: call())
+    def save(record, titles):
+        records.save("numpy", "Suite", titles, record | {"origin": records.origin()})
 
-    def save(table, titles):
-        records.save("numpy", "Suite", titles, table.measure(TIMED) | {"origin": records.origin()})
-
-    save(Figures("Gone", {"Size": ""}, lambda: [[1]]), ["Gone"])
+    save(Figures("Gone", {"Size": ""}, lambda: [[1]]).measure(TIMED), ["Gone"])
     figures = Figures("Other", {"Size": "{:.1f} MB", "": ""}, lambda: [(np.float32(2), np.True_)])
-    save(figures, ["Gone", "Other"])
-    save(Race("Work", contest, [0.01, 0.02, 0.005], 2, bar="Bar"), ["Work", "Other"])
+    save(figures.measure(TIMED), ["Gone", "Other"])
+    rivals = {"torch gather": 0.04, "torch levels": 0.03, "slow": 1}
+    rows = [{"case": f"case {t}", "ours": t, "rivals": rivals} for t in (0.01, 0.02, 0.005)]
+    race = Race("Work", None, [], 2, bar="Bar").measure(TIMED) | {"rows": rows}
+    save(race, ["Work", "Other"])
 
     page = markdown.page("cpu")
-    row = "| 5 ms to 20 ms | torch | 3× (1.5× to 6×) | 2×: **missed** in 1 of 3, most at 0.02 |"
-    assert row in page
-    assert "| 2.0 MB | met |" in page
+    assert "| 5 ms to 20 ms | torch | 3× (1.5× to 6×) | case 0.02 |" in page
+    assert "| 2.0 MB |\n" in page
     assert "Gone" not in page
+    assert "\nTarget: 2×: **missed** in 1 of 3" in markdown.in_full(race)
+    assert "| 2.0 MB | met |" in markdown.in_full(figures.measure(TIMED))
     assert list(chart.bars()) == [("Bar", "over the fastest of torch, slow", [3, 1.5, 6])]
+
+
+def test_a_race_times_every_contestant():
+    contest = Contest(lambda: None, {"sleeper": lambda: time.sleep(0.002)}, None, pause=0)
+    [row] = Race("Work", lambda _: contest, ["a case"]).measure(TIMED)["rows"]
+    assert row["rivals"]["sleeper"] >= 0.002
+    assert row["ours"] > 0
