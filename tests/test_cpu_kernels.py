@@ -1,35 +1,21 @@
-"""Every build of the CPU kernels, whichever one a shape would pick, and the half types."""
+"""The builds of the CPU kernels, and the half types."""
 
 import ml_dtypes
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from numba.core import event
 from numpy.testing import assert_array_equal
 
 from polycore import Basis, Standardizer
-from polycore.kernels.cpu import launch, threads
 from polycore.statistics.precision import exceeds_float32
-from polycore.terms.plan import make_plan
 from tests import oracle
 from tests.oracle import assert_close
 from tests.processes import run_python
 from tests.strategies import bases, sample
 
 HALVES = [np.float16, ml_dtypes.bfloat16]
-
-
-@pytest.fixture
-def force_tiles(monkeypatch):
-    """Sets the rows of a tile, and has even small jobs shared among threads."""
-
-    def force(rows):
-        make_plan.cache_clear()
-        monkeypatch.setattr(launch, "tile_rows", lambda *_: rows)
-        monkeypatch.setattr(threads, "PARALLEL_WORK", 1)
-
-    yield force
-    make_plan.cache_clear()
 
 
 def framed(values, order):
@@ -39,10 +25,15 @@ def framed(values, order):
     return frame[1:-1, 1:-1], frame
 
 
-@pytest.mark.parametrize(("dtype", "rows"), [("f", 32), ("f", 128), ("d", 16), ("d", 64)])
-@given(bases(most_inputs=20, highest=2) | bases(), st.integers(1, 300), st.sampled_from("CF"))
-def test_short_and_long_tiles(force_tiles, dtype, rows, case, n, order):
-    force_tiles(rows)
+# The first of these is taken a row at a time, and the second in the shortest tiles.
+WIDE = st.sampled_from([(100, {"degree": 1}), (70, {"degree": 2, "max_interaction": 1})])
+
+
+@pytest.mark.parametrize("dtype", "fd")
+@given(
+    bases(most_inputs=20, highest=2) | bases() | WIDE, st.integers(1, 300), st.sampled_from("CF")
+)
+def test_tiles_of_every_height_and_fill(dtype, case, n, order):
     d, options = case
     basis = Basis(d, **options)
     x, g = (np.asarray(sample((n, k), dtype, k), order=order) for k in (d, basis.n_terms))
@@ -55,6 +46,31 @@ def test_short_and_long_tiles(force_tiles, dtype, rows, case, n, order):
     assert_close(basis.vjp(x, g), oracle.vjp(x, g, **options), dtype)
 
 
+def test_another_number_of_rows_costs_no_build():
+    """Loading a build from the disk takes Numba's compiler lock, just as compiling one does."""
+    basis = Basis(3, 4)
+
+    def use(n):
+        x, coef = sample((n, 3)), np.ones(basis.n_terms)
+        standardizer = Standardizer(basis).update(x)
+        standardizer.vjp(x, standardizer.laplacian(x) * standardizer.evaluate(x, coef)[:, None])
+
+    use(20_000)
+    with event.install_recorder("numba:compiler_lock") as recorder:
+        for n in (1, 2, 8, 100, 2000, 300_000):
+            use(n)
+    assert not recorder.buffer
+
+
+def test_a_compiler_that_is_turned_off_is_named():
+    code = """
+        import polycore, pytest
+        with pytest.raises(RuntimeError, match="NUMBA_DISABLE_JIT"):
+            polycore.expand([2.0, 3.0], 2)
+    """
+    run_python(code, NUMBA_DISABLE_JIT="1")
+
+
 def same_bits(actual, expected):
     assert actual.dtype == expected.dtype
     actual, expected = actual.astype(np.float32), expected.astype(np.float32)
@@ -64,9 +80,7 @@ def same_bits(actual, expected):
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 @pytest.mark.parametrize("dtype", HALVES)
-@pytest.mark.parametrize("rows", [1, 64])
-def test_every_half_is_read_and_rounded_as_numpy_does(force_tiles, dtype, rows):
-    force_tiles(rows)
+def test_every_half_is_read_and_rounded_as_numpy_does(dtype):
     every = np.arange(2**16, dtype=np.uint16).view(dtype)
     # Times 1.5, half of all values are ties.
     partners = np.random.default_rng(0).permutation(every), np.full_like(every, 1.5)
@@ -74,6 +88,9 @@ def test_every_half_is_read_and_rounded_as_numpy_does(force_tiles, dtype, rows):
     a, b, c = x.astype(np.float32).T
     expected = np.column_stack([a, a * a, a * b, a * c]).astype(dtype)
     same_bits(Basis(3, terms=[(0,), (0, 0), (0, 1), (0, 2)]).expand(x), expected)
+    rows = every.reshape(-1, 256)  # wide enough to be taken one at a time
+    squares = (rows.astype(np.float32) ** 2).astype(dtype)
+    same_bits(Basis(256, 2, max_interaction=1).expand(rows), np.hstack([rows, squares]))
 
 
 @pytest.mark.parametrize("dtype", HALVES)

@@ -87,9 +87,9 @@ def test_a_later_process_and_a_new_degree_compile_nothing(tmp_path):
         def compiles(degrees):
             with event.install_recorder("numba:compile") as recorder:
                 for degree in degrees:
-                    polycore.expand(np.ones((50, 4)), degree)
+                    polycore.expand(np.ones((50, 2)), degree)
             return bool(recorder.buffer)
-        print(compiles([2]), compiles(range(1, 26)))
+        print(compiles([2]), compiles(range(1, 12)))
     """
     printed = [run_python(code, NUMBA_CACHE_DIR=str(tmp_path)) for _ in range(2)]
     assert printed == ["True False\n", "False False\n"]

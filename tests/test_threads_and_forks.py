@@ -1,14 +1,10 @@
 """Being a good guest, in real threads and processes."""
 
-import itertools
 import sys
-from functools import partial
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 
-from polycore.kernels.cpu import threads
 from tests.processes import run_python
 
 WORK = """
@@ -35,29 +31,34 @@ assert numba.threading_layer() == "{layer}"
     )
 
 
-@pytest.mark.parametrize(
-    ("work", "alone", "in_pool", "best"),
-    [
-        pytest.param(2**23, 2e-3, lambda call: 8e-3 if call == 5 else 1e-3, 1e-3, id="one stall"),
-        pytest.param(2**23, 2e-3, lambda call: 8e-3, 2e-3, id="a busy core"),
-        pytest.param(2**23, 2e-3, lambda call: 8e-3 if call < 99 else 1e-3, 1.03e-3, id="it ends"),
-        pytest.param(2**19, 6e-5, lambda call: 4e-5, 4e-5, id="small"),
-        pytest.param(2**19, 6e-5, lambda call: 9e-5, 6e-5, id="small, and slow to wake"),
-        pytest.param(2**19, 6e-5, lambda call: 4e-3 if call % 20 else 4e-5, 6e-5, id="small, busy"),
-    ],
-)
-def test_a_loop_takes_little_longer_than_the_better_way(work, alone, in_pool, best, monkeypatch):
-    """On a made-up clock, where the first turn on the calling thread is an unlucky one."""
-    clock = SimpleNamespace(now=0.0, perf_counter=lambda: clock.now)
-    monkeypatch.setattr(threads, "time", clock)
+@pytest.mark.parametrize("layer", ["omp", "workqueue"])
+def test_every_thread_computes_as_the_caller_does(layer):
+    """XLA's threads flush subnormal numbers to zero, and a new thread inherits that setting."""
+    run_python(
+        """
+        import numpy as np, polycore, time, torch
+        x = np.full((20_000, 10), 1e-13, "f4")
+        for is_flushed in (True, False, True):
+            torch.set_flush_denormal(is_flushed)
+            for _ in range(6):
+                cubes = polycore.expand(x, 3)[:, -1].view("i4")
+                assert ((cubes == 0) == is_flushed).all()
+                time.sleep(0.1)
+        """,
+        NUMBA_THREADING_LAYER=layer,
+        NUMBA_NUM_THREADS="3",
+    )
 
-    def spend(seconds):
-        clock.now += seconds
 
-    pacer, own_times = threads.Pacer(), itertools.chain([5 * alone], itertools.repeat(alone))
-    for call in range(calls := int(4 / best)):
-        pacer.run(work, partial(spend, in_pool(call)), lambda: spend(next(own_times)))
-    assert clock.now < 1.05 * calls * best
+def test_numbas_pool_is_never_started_on_macos():
+    code = """
+import numba, pytest, sys
+basis.expand(x[:5])
+sys.platform = "darwin"
+assert np.array_equal(basis.expand(x)[-5:], basis.expand(x[-5:]))
+pytest.raises(ValueError, numba.threading_layer)
+"""
+    run_python(WORK + code, NUMBA_NUM_THREADS="3")
 
 
 def test_a_thread_limit_holds_for_the_threads_that_wake():
@@ -182,7 +183,7 @@ def in_fork(action):
     ("slow_step", "call"),
     [
         ("polycore.statistics.moments.merge", "standardizer.update(x[:50])"),
-        ("polycore.kernels.cpu.disk_cache._Files.load", "basis.expand(x[:50].astype('f4'))"),
+        ("polycore.kernels.disk_cache._Files.load", "basis.expand(x[:50].astype('f4'))"),
         ("polycore.terms.options.Options.n_terms.func", "polycore.Basis(7, 2).n_terms"),
         ("numba.get_num_threads", "basis.expand(x)"),
     ],

@@ -139,7 +139,7 @@ def _listed_tables(options: Options) -> tuple[np.ndarray, ...]:
 
 def _run(kernel: Share, operands: tuple[np.ndarray, ...], work: int) -> None:
     kinds = tuple((operand.dtype, operand.ndim) for operand in operands)
-    _compile(kernel, kinds)(operands, threads.count_workers(_COST * work), work)
+    _compile(kernel, kinds)(operands, threads.count_workers(_COST * work), _COST * work)
 
 
 @cache

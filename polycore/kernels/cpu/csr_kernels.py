@@ -6,7 +6,7 @@ Operands start with the input's (starts, columns, values) and then the output's.
 import numpy as np
 from numba.extending import register_jitable
 
-from polycore.kernels.cpu.slots import compiled
+from polycore.kernels.cpu.subroutines import compiled
 
 u64 = np.uint64
 

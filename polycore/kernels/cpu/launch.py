@@ -1,29 +1,29 @@
-"""`polycore.kernels.interface.Kernels` on the CPU, for NumPy arrays."""
+"""`polycore.kernels.interface.Kernels` on the CPU, for NumPy arrays.
+
+A build depends on the plan and the dtype, and never on the number of rows.
+"""
 
 import numpy as np
 
-from polycore.kernels.cpu import sweeps
+from polycore.kernels.cpu import sweeps, tiling
 from polycore.kernels.cpu.builds import Build, Role, Sweep
 from polycore.kernels.cpu.planes import Planes, make_planes
-from polycore.kernels.cpu.scaling import table_of
-from polycore.kernels.cpu.simd.streaming import STREAMED_BYTES, staged_values, streamed_order
-from polycore.kernels.cpu.tiling import RowCost, tile_rows
+from polycore.kernels.cpu.scaling import mapping_of, scaling_of
 from polycore.kernels.interface import GroupMoments, Terms
 from polycore.terms.plan import Plan
 
-GIVEN, RESULT, STREAMED_ROWS, STREAMED_COLUMNS, WEIGHTS, SUMS, WATCH = Role
-_EXPAND = Sweep(sweeps.expand, (GIVEN, RESULT, WATCH))
-_STREAM = {
-    "C": Sweep(sweeps.expand, (GIVEN, STREAMED_ROWS, WATCH)),
-    "F": Sweep(sweeps.expand, (GIVEN, STREAMED_COLUMNS, WATCH)),
-    "": _EXPAND,
-}
-_PULL_BACK = Sweep(sweeps.pull_back, (GIVEN, GIVEN, RESULT), has_adjoints=True)
-_EVALUATE = Sweep(sweeps.evaluate, (GIVEN, WEIGHTS, RESULT))
+GIVEN, RESULT, WEIGHTS, SUMS, SHARED = Role
+_EXPAND = Sweep(sweeps.expand, (GIVEN, RESULT, SHARED), has_directions=True)
+_PULL_BACK = Sweep(sweeps.pull_back, (GIVEN, GIVEN, RESULT), has_directions=True, has_adjoints=True)
+_EVALUATE = Sweep(sweeps.evaluate, (GIVEN, WEIGHTS, RESULT), has_directions=True)
 _EVALUATE_GRADIENTS = Sweep(
-    sweeps.evaluate_gradients, (GIVEN, WEIGHTS, GIVEN, RESULT, SUMS), passes=2, has_adjoints=True
+    sweeps.evaluate_gradients,
+    (GIVEN, WEIGHTS, GIVEN, RESULT, SUMS),
+    passes=2,
+    has_directions=True,
+    has_adjoints=True,
 )
-_MOMENTS = Sweep(sweeps.moments, (GIVEN, SUMS), passes=3, has_state=True)
+_MOMENTS = Sweep(sweeps.moments, (GIVEN, SUMS, SHARED), passes=3, has_state=True)
 _NO_WATCH = np.empty(0)
 
 
@@ -33,23 +33,18 @@ class CpuKernels:
 
     def expand(self, terms: Terms, out: np.ndarray, watch: np.ndarray = _NO_WATCH) -> None:
         """For `watch`, see `sweeps.expand`."""
-        x, sweep, order = terms.x, _EXPAND, ""
-        if len(x) > 1:  # a single row has no layout
-            row_stride, column_stride = out.strides
-            order = "F" if row_stride < column_stride else "C" if x.flags.c_contiguous else ""
-            if out.nbytes >= STREAMED_BYTES:
-                sweep = _STREAM[streamed_order(out)]
-        build, scaling = _prepare(sweep, terms, 0, order)
-        build.run(scaling, terms.directions, (x, out, watch), 0, terms.domain)
+        is_column_major = out.strides[0] == out.itemsize
+        build, scaling, mapping = _prepare(_EXPAND, terms, 0, is_column_major)
+        build.run(scaling, terms.directions, (terms.x, out, watch), 0, mapping)
 
     def pull_back(self, terms: Terms, cotangent: np.ndarray, out: np.ndarray) -> None:
-        build, scaling = _prepare(_PULL_BACK, terms)
-        build.run(scaling, terms.directions, (terms.x, cotangent, out), 0, terms.domain)
+        build, scaling, mapping = _prepare(_PULL_BACK, terms)
+        build.run(scaling, terms.directions, (terms.x, cotangent, out), 0, mapping)
 
     def evaluate(self, terms: Terms, weights: np.ndarray, out: np.ndarray) -> None:
-        build, scaling = _prepare(_EVALUATE, terms, len(weights))
+        build, scaling, mapping = _prepare(_EVALUATE, terms, len(weights))
         weights = np.ascontiguousarray(weights, build.dtype)
-        build.run(scaling, terms.directions, (terms.x, weights, out), 0, terms.domain)
+        build.run(scaling, terms.directions, (terms.x, weights, out), 0, mapping)
 
     def evaluate_gradients(
         self,
@@ -60,38 +55,37 @@ class CpuKernels:
         for_weights: np.ndarray | None,
     ) -> None:
         x, shape = terms.x, (cotangent.shape[1], terms.plan.n_terms)
-        build, scaling = _prepare(_EVALUATE_GRADIENTS, terms, shape[0])
+        build, scaling, mapping = _prepare(_EVALUATE_GRADIENTS, terms, shape[0])
         workers = build.count_workers(x)
         sums = np.zeros((0 if for_weights is None else workers, *shape))
         weights = np.ascontiguousarray(x[:0] if for_x is None else weights, build.dtype)
         operands = x, weights, cotangent, x[:0] if for_x is None else for_x, sums
-        build.run(scaling, terms.directions, operands, workers, terms.domain)
+        build.run(scaling, terms.directions, operands, workers, mapping)
         if for_weights is not None:
             with np.errstate(all="ignore"):  # as quiet about overflow as the kernels are
                 for_weights[...] = sums[0] if workers == 1 else sums.sum(axis=0)
 
     def moments(self, terms: Terms) -> GroupMoments:
-        (build, scaling), n_terms = _prepare(_MOMENTS, terms), terms.plan.n_terms
-        state = np.empty((build.count_workers(terms.x), build.rows, 3 * n_terms + 1))
-        build.run(scaling, (), (terms.x, state), len(state), terms.domain)
-        groups = state.reshape(-1, state.shape[2])
-        return GroupMoments(groups[:, -1:], *np.split(groups[:, :-1], 3, axis=1))
+        build, scaling, mapping = _prepare(_MOMENTS, terms)
+        workers = build.count_workers(terms.x)
+        state, counts = np.empty((workers, 3, terms.plan.n_terms)), np.empty(workers)
+        build.run(scaling, (), (terms.x, state, counts), workers, mapping)
+        return GroupMoments(counts[:, None], *state.swapaxes(0, 1))
 
 
 def _prepare(
-    sweep: Sweep, terms: Terms, outputs: int = 0, order: str = ""
-) -> tuple[Build, np.ndarray | None]:
-    """The build for a call, and its table of statistics."""
-    plan, x, statistics, directions, _ = terms
+    sweep: Sweep, terms: Terms, outputs: int = 0, is_column_major: bool = False
+) -> tuple[Build, np.ndarray | None, np.ndarray | None]:
+    """Returns the build for a call, and the tables of its statistics and of its domain."""
+    plan, x, statistics, directions, domain = terms
     is_double = x.itemsize == 8 or sweep.has_state
-    scaling = None
-    if statistics is not None and (scaling := table_of(statistics, is_double)) is not None:
+    scaling = None if statistics is None else scaling_of(plan, statistics, is_double)
+    if scaling is not None:
         is_double = scaling.itemsize == 8
-    orders: tuple[int, ...] = ()
-    for each in directions:  # quicker than a comprehension, for so few
-        orders += (each.order,)
-    key = sweep, x.dtype, is_double, orders, len(x).bit_length(), outputs, order
-    return plan.memo.get(key) or plan.memo.setdefault(key, _build(plan, *key)), scaling
+    orders = tuple([each.order for each in directions]) if directions else ()
+    key = sweep, x.dtype, is_double, orders, outputs, is_column_major
+    build = plan.memo.get(key) or plan.memo.setdefault(key, _build(plan, *key))
+    return build, scaling, None if domain is None else mapping_of(plan, domain, build.dtype)
 
 
 def _build(
@@ -100,21 +94,14 @@ def _build(
     stored: np.dtype,
     is_double: bool,
     orders: tuple[int, ...],
-    row_bits: int,
     outputs: int,
-    order: str,
+    is_column_major: bool,
 ) -> Build:
-    """It serves every number of rows with so many binary digits."""
-    planes = Planes(
-        *make_planes(plan, orders, sweep.has_adjoints)[0, : len(Planes._fields)].tolist()
-    )
-    values = (planes.end if orders else plan.n_slots) + sweep.has_adjoints * planes.slopes
-    values += outputs + sweep.has_state * (3 * plan.n_terms + 2)
+    layout = make_planes(plan, orders, sweep.has_adjoints)[0, : len(Planes._fields)]
+    planes = Planes(*layout.tolist())
+    values = planes.end + outputs
+    values += sweep.has_adjoints * planes.slopes + sweep.has_state * 3 * plan.n_terms
     passes = sweep.passes * max(outputs, 1) + 2 * (planes.subsets - 1)
-    staged = staged_values(plan.n_terms) if sweep is _STREAM["C"] else 0
-    cost = RowCost(passes, values + staged, order, sweep.has_state, staged, sweep is not _EVALUATE)
     dtype = np.dtype(np.float64 if is_double else np.float32)
-    rows = tile_rows(plan, cost, dtype.itemsize, 2 ** (row_bits - 1))
-    if rows == 1 and sweep.function is sweeps.expand:  # only tiles are streamed
-        sweep = _EXPAND
-    return Build(sweep, plan, cost, stored, dtype, rows, orders)
+    rows = tiling.tile_rows(plan, values, dtype.itemsize, is_column_major)
+    return Build(sweep, plan, tiling.RowCost(passes, values), stored, dtype, rows, orders)

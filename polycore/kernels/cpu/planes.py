@@ -16,15 +16,17 @@ from polycore.kernels.cpu.simd.lanes import (
     times_unless_either_is_zero,
     times_unless_zero,
 )
-from polycore.kernels.cpu.simd.pointers import Pointer, advance, broadcast, keep_rolled, pointer_to
-from polycore.kernels.cpu.slots import compiled, inlined, pull_run, read_inputs
+from polycore.kernels.cpu.simd.pointers import Pointer, advance, broadcast, pointer_to
+from polycore.kernels.cpu.slots import pull_run, read_inputs
 from polycore.kernels.cpu.steps import Tables
+from polycore.kernels.cpu.subroutines import compiled
 from polycore.terms.plan import ONE, Plan
 
 
 class Planes(NamedTuple):
-    """The layout of a call with directions. Sizes and places count values."""
+    """The layout of scratch memory. Sizes and places count values."""
 
+    directions: int
     subsets: int
     highest: int  # order of the slopes
     input_slots: int  # with that of 1
@@ -35,7 +37,7 @@ class Planes(NamedTuple):
 
 
 class Directions(NamedTuple):
-    vectors: tuple[np.ndarray, ...]
+    vectors: Pointer  # to a matrix for each direction
     orders: Pointer  # by subset, the sum of its directions' orders
     planes: Planes
 
@@ -45,24 +47,25 @@ def make_planes(plan: Plan, orders: tuple[int, ...], is_pulled: bool) -> np.ndar
     totals = [0]
     for order in orders:
         totals += [total + order for total in totals]
-    count, highest = len(totals), totals[-1] + is_pulled
+    count, highest = len(totals), totals[-1] + is_pulled if orders else 0
     inputs, factors, slopes = 1 + len(plan.inputs), 1 + len(plan.factors), count * plan.n_slots
     seeds = slopes + highest * factors
-    planes = Planes(count, highest, inputs, factors, slopes, seeds, seeds + count * inputs)
+    end = seeds + count * inputs if orders else seeds
+    planes = Planes(len(orders), count, highest, inputs, factors, slopes, seeds, end)
     return np.array([[*planes, *totals]], np.int64)
 
 
-@inlined
+@compiled
 def _slopes(slots: Pointer, planes: Planes, order: int) -> Pointer:
     return advance(slots, planes.slopes + (order - 1) * planes.factor_slots if order else 0)
 
 
-@inlined
+@compiled
 def _seeds(slots: Pointer, planes: Planes, subset: int) -> Pointer:
     return advance(slots, planes.seeds + subset * planes.input_slots)
 
 
-@inlined
+@compiled
 def _fill_slopes(slots: Pointer, planes: Planes, order: int, tables: Tables) -> None:
     """The recurrence, differentiated `order` times by t."""
     own, lower = _slopes(slots, planes, order), _slopes(slots, planes, order - 1)
@@ -83,15 +86,13 @@ def _fill_slopes(slots: Pointer, planes: Planes, order: int, tables: Tables) -> 
         slot += length
 
 
-@inlined
+@compiled
 def _fill_seeds(
     slots: Pointer, directions: Directions, row: int, rows: int, tables: Tables
 ) -> None:
     planes, gains = directions.planes, tables.mapping
-    for at in range(len(directions.vectors)):
+    for at in range(planes.directions):
         single = 1 << at
-        if single == planes.subsets:
-            break
         own = _seeds(slots, planes, single)
         read_inputs(own, directions.vectors[at], row, rows, tables)
         for _ in range(directions.orders[single]):
@@ -108,7 +109,6 @@ def push(
     slots: Pointer, n_slots: int, subset: int, step: Pointer, count: int, target: Pointer
 ) -> Pointer:
     """One plane of `multiply`. A zero derivative also silences NaN and infinity."""
-    keep_rolled(slots)
     plane = advance(slots, subset * n_slots)
     while count > 0:
         left, right, length = step[0].left, step[0].right, step[0].length
@@ -134,7 +134,6 @@ def fill_planes(
     slots: Pointer, directions: Directions, row: int, rows: int, tables: Tables
 ) -> None:
     """Fills all but the first, which holds the slots already."""
-    keep_rolled(slots)
     planes, n_slots = directions.planes, tables.n_slots
     for order in range(1, planes.highest + 1):
         _fill_slopes(slots, planes, order, tables)
@@ -155,7 +154,7 @@ def fill_planes(
 
 
 @compiled
-def pull_plane(
+def pull(
     slots: Pointer,
     adjoints: Pointer,
     n_slots: int,
@@ -165,7 +164,6 @@ def pull_plane(
     cotangents: Pointer,
 ) -> Pointer:
     """The transposed derivative of `push`. The adjoints have a plane for each subset too."""
-    keep_rolled(slots)
     while count > 0:
         left, right, length = step[0].left, step[0].right, step[0].length
         part = subset if left != ONE else 0
@@ -178,9 +176,8 @@ def pull_plane(
 
 
 @compiled
-def pull_planes(slots: Pointer, adjoints: Pointer, directions: Directions, tables: Tables) -> int:
-    """As `pull_helpers`, and then moves the other planes' adjoints to the inputs of the first."""
-    keep_rolled(slots)
+def pull_planes(slots: Pointer, adjoints: Pointer, directions: Directions, tables: Tables) -> None:
+    """Runs the helpers and then `fill_planes` backwards, into the first plane's factors."""
     planes, n_slots = directions.planes, tables.n_slots
     slot = n_slots
     for at in range(tables.outputs_start - 1, tables.helpers_start - 1, -1):
@@ -188,7 +185,7 @@ def pull_planes(slots: Pointer, adjoints: Pointer, directions: Directions, table
         slot -= length
         for subset in range(planes.subsets):
             cotangents = advance(adjoints, subset * n_slots + slot)
-            pull_plane(slots, adjoints, n_slots, subset, step, length, cotangents)
+            pull(slots, adjoints, n_slots, subset, step, length, cotangents)
     for subset in range(1, planes.subsets):
         plane, seeds = advance(adjoints, subset * n_slots), _seeds(slots, planes, subset)
         slopes, slot = _slopes(slots, planes, directions.orders[subset] + 1), planes.input_slots
@@ -199,4 +196,3 @@ def pull_planes(slots: Pointer, adjoints: Pointer, directions: Directions, table
                 share = times_unless_zero(slope, plane[slot + i])
                 adjoints[t + i] = adjoints[t + i] + share
             slot += length
-    return planes.factor_slots

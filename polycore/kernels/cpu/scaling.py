@@ -1,64 +1,67 @@
-"""Statistics as the table that the CPU kernels read, in the arithmetic that their values need.
+"""Statistics and domains as the tables that the CPU kernels read.
 
-The table's rows are the means and the scales, with `term = (raw - mean) * scale * gain`. Its last
-column holds the gain, which is 1 unless a deviation is too small to have a reciprocal.
+Anyone may write to either between calls, so a table is found by the values that it was made from.
 """
 
-from functools import cache
+from collections import deque
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
-from numba import types
-from numba.extending import register_jitable
 
-from polycore.kernels.cpu.compiled import Kernel
-from polycore.kernels.interface import Statistics
+from polycore.kernels.interface import Intervals, Statistics
 from polycore.statistics.precision import GAIN, exceeds_float32, forbids_gain, needs_gain
+from polycore.terms.plan import Plan
 
-for _rule in (exceeds_float32, needs_gain, forbids_gain):
-    register_jitable(_rule)
-_UNCHANGED, _NARROW, _WIDE = range(3)
+# Making a table takes as long as several small calls. So many serve the layers that share a plan.
+_KEPT_TABLES = 16
 
 
-def table_of(statistics: Statistics, is_double: bool) -> np.ndarray | None:
-    """None if they change nothing. It is float64 if `is_double`, or if float32 is not enough."""
+def scaling_of(plan: Plan, statistics: Statistics, is_double: bool) -> np.ndarray | None:
+    """Returns the rows `mean` and `scale` of `term = (raw - mean) * scale * gain`.
+
+    A last column holds the gain, which is 1 unless a deviation is too small to have a reciprocal.
+    The table is float64 if `is_double`, or if float32 is not enough. It is None if the statistics
+    change nothing.
+    """
     means, stds, memo = statistics
-    key = "CPU table, float64" if is_double else "CPU table"
-    if memo is not None and key in memo:
-        return memo[key]
-    shape = 2, len(means) + 1
-    wide, narrow = np.empty(shape), np.empty((2, 0) if is_double else shape, np.float32)
-    _compiled()((means, stds, wide, narrow), 1, 0)
-    table = (None, narrow, wide)[int(wide.item(-1))]
-    if memo is not None:
-        memo[key] = table
+    key = _scaling, is_double
+    if memo is None:
+        return _by_value(plan, key, (means.tobytes(), stds.tobytes()))
+    if key not in memo:
+        memo[key] = _scaling(plan, is_double, means.data, stds.data)
+    return memo[key]
+
+
+def mapping_of(plan: Plan, domain: Intervals, dtype: np.dtype) -> np.ndarray:
+    """Returns `Plan.mapping` for a domain."""
+    return _by_value(plan, (_mapping, dtype), (domain.ends.tobytes(),))
+
+
+def _by_value(plan: Plan, key: tuple[Callable[..., Any], object], values: tuple[bytes, ...]) -> Any:
+    """Calls `make(plan, option, *values)` unless a recent call had the same values."""
+    if (recent := plan.memo.get(key)) is None:
+        recent = plan.memo[key] = deque(maxlen=_KEPT_TABLES)
+    for known, table in tuple(recent):  # a copy, since another thread may add one
+        if known == values:
+            return table
+    make, option = key
+    recent.appendleft((values, table := make(plan, option, *values)))
     return table
 
 
-@register_jitable(error_model="numpy")
-def _fill(means: np.ndarray, stds: np.ndarray, gain: float, table: np.ndarray) -> None:
-    for i in range(len(means)):
-        table[0, i], table[1, i] = means[i], 1 / (stds[i] * gain)
-    table[0, len(means)] = gain
+def _mapping(plan: Plan, dtype: np.dtype, ends: bytes) -> np.ndarray:
+    with np.errstate(all="ignore"):  # as quiet as the kernels are
+        return plan.mapping(dtype, np.frombuffer(ends).reshape(2, -1))
 
 
-def _tabulate(operands: tuple[np.ndarray, ...], worker: int, workers: int) -> None:
-    """Fills one of the tables, and says which in the last entry of the wide one."""
-    means, stds, wide, narrow = operands
-    changes, is_wide, is_tiny, is_huge = False, narrow.size == 0, False, False
-    for i in range(len(means)):
-        changes |= (means[i] != 0) | (stds[i] != 1)
-        is_wide |= exceeds_float32(means[i], stds[i])
-        is_tiny |= needs_gain(stds[i])
-        is_huge |= forbids_gain(stds[i])
-    if changes and is_wide:
-        _fill(means, stds, GAIN if is_tiny and not is_huge else 1.0, wide)
-    elif changes:
-        _fill(means, stds, 1.0, narrow)
-    wide[1, len(means)] = (_WIDE if is_wide else _NARROW) if changes else _UNCHANGED
-
-
-@cache
-def _compiled() -> Kernel:
-    vector = types.Array(types.float64, 1, "C", readonly=True)
-    operands = vector, vector, types.float64[:, ::1], types.float32[:, ::1]
-    return Kernel(_tabulate, "tabulate", operands, _nrt=False)
+def _scaling(plan: Plan, is_double: bool, *values: bytes | memoryview) -> np.ndarray | None:
+    means, stds = map(np.frombuffer, values)
+    if not means.any() and (stds == 1).all():
+        return None
+    with np.errstate(all="ignore"):
+        is_double = is_double or exceeds_float32(means, stds).any()
+        gain = GAIN if needs_gain(stds.min()) and not forbids_gain(stds.max()) else 1.0
+        table = np.full((2, len(means) + 1), gain, np.float64 if is_double else np.float32)
+        table[0, :-1], table[1, :-1] = means, 1 / (stds * gain)
+    return table

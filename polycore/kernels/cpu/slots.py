@@ -1,22 +1,19 @@
 """The plan on a tile's slots: filling them, multiplying them, and the transposes of both."""
 
 import numpy as np
-from numba.extending import register_jitable
 
 from polycore.kernels.cpu.simd.lanes import plus, times
 from polycore.kernels.cpu.simd.pointers import (
     Pointer,
     advance,
     broadcast,
-    keep_rolled,
     numbers,
     pointer_to,
     width,
 )
-from polycore.kernels.cpu.simd.transfer import JIT_OPTIONS, inlined, read
+from polycore.kernels.cpu.simd.transfer import read
 from polycore.kernels.cpu.steps import Tables
-
-compiled = register_jitable(**JIT_OPTIONS)
+from polycore.kernels.cpu.subroutines import compiled
 
 
 @compiled
@@ -33,7 +30,7 @@ def silence_padding(values: Pointer, count: int, rows: int) -> None:
             numbers(advance(values, i))[lane] = 0.0
 
 
-@inlined
+@compiled
 def read_inputs(slots: Pointer, x: np.ndarray, row: int, rows: int, tables: Tables) -> int:
     """Fills slots 1, 2, ... from x, and returns the next free slot."""
     slot = 1
@@ -47,7 +44,6 @@ def read_inputs(slots: Pointer, x: np.ndarray, row: int, rows: int, tables: Tabl
 @compiled
 def multiply(slots: Pointer, step: Pointer, count: int, target: Pointer) -> Pointer:
     """Fills `count` values from the runs that `step` points at, and returns the next step."""
-    keep_rolled(slots)
     while count > 0:
         left, right, length = slots[step[0].left], advance(slots, step[0].right), step[0].length
         for i in range(length):
@@ -56,7 +52,7 @@ def multiply(slots: Pointer, step: Pointer, count: int, target: Pointer) -> Poin
     return step
 
 
-@inlined
+@compiled
 def fill_slots(slots: Pointer, x: np.ndarray, row: int, rows: int, tables: Tables) -> None:
     slots[0] = broadcast(slots, 1.0)
     slot, mapping = read_inputs(slots, x, row, rows, tables), tables.mapping
@@ -82,7 +78,7 @@ def fill_slots(slots: Pointer, x: np.ndarray, row: int, rows: int, tables: Table
     multiply(slots, helpers, tables.n_slots - slot, advance(slots, slot))
 
 
-@inlined
+@compiled
 def pull_run(
     slots: Pointer, adjoints: Pointer, left: int, right: int, length: int, cotangents: Pointer
 ) -> None:
@@ -97,30 +93,6 @@ def pull_run(
 
 
 @compiled
-def pull(
-    slots: Pointer, adjoints: Pointer, step: Pointer, count: int, cotangents: Pointer
-) -> Pointer:
-    """The transposed derivative of `multiply`."""
-    keep_rolled(slots)
-    while count > 0:
-        length = step[0].length
-        pull_run(slots, adjoints, step[0].left, step[0].right, length, cotangents)
-        cotangents, count, step = advance(cotangents, length), count - length, advance(step, 1)
-    return step
-
-
-@inlined
-def pull_helpers(slots: Pointer, adjoints: Pointer, tables: Tables) -> int:
-    """Moves the helpers' adjoints to the factors, and returns the first helper's slot."""
-    slot = tables.n_slots
-    for at in range(tables.outputs_start - 1, tables.helpers_start - 1, -1):
-        length = tables.steps[at].length
-        slot -= length
-        pull(slots, adjoints, advance(tables.steps, at), length, advance(adjoints, slot))
-    return slot
-
-
-@inlined
 def pull_factors(slots: Pointer, adjoints: Pointer, end: int, tables: Tables) -> None:
     """Runs the recurrence backwards, from the factors before slot `end` to the inputs."""
     slot = end

@@ -2,17 +2,17 @@
 
 Outputs pass through a *panel* of a few columns that stays in the first-level cache, so scratch
 memory holds the plan's slots but never a row of terms. Each kernel takes a pointer to its scratch
-values, the `Directions`, its operands, the `Tables`, and its `Share` of the rows. A build without
-directions gets None, and Numba drops the code for them.
+values, the `Directions`, its operands, the `Tables`, and its `Share` of the rows.
 """
 
 import numpy as np
 
-from polycore.kernels.cpu.planes import Directions, fill_planes, pull_plane, pull_planes, push
+from polycore.kernels.cpu.planes import Directions, fill_planes, pull, pull_planes, push
 from polycore.kernels.cpu.simd.lanes import (
     exceeds,
     lane_sum,
     larger_size,
+    largest_size,
     plus,
     times,
     times_unless_zero,
@@ -21,56 +21,39 @@ from polycore.kernels.cpu.simd.pointers import (
     Pointer,
     advance,
     broadcast,
-    keep_rolled,
+    numbers,
     panel_count,
     pointer_to,
     smaller,
     width,
 )
-from polycore.kernels.cpu.simd.streaming import tile_pace, write_share
 from polycore.kernels.cpu.simd.transfer import read, write
 from polycore.kernels.cpu.slots import (
     clear,
-    compiled,
     fill_slots,
-    inlined,
     multiply,
-    pull,
     pull_factors,
-    pull_helpers,
     silence_padding,
 )
 from polycore.kernels.cpu.steps import Tables
+from polycore.kernels.cpu.subroutines import compiled
 
 Operands = tuple[np.ndarray, ...]
 Share = tuple[int, int, int]  # the first row, the end of the rows, and the worker
 
 
-@inlined
-def _sizes(directions: Directions | None, tables: Tables) -> tuple[int, int]:
-    """How many values the slots take with all that goes with them, and how many their adjoints."""
-    if directions is None:
-        return tables.n_slots, tables.n_slots
-    return directions.planes.end, directions.planes.slopes
-
-
-@inlined
+@compiled
 def _fill(
-    slots: Pointer,
-    directions: Directions | None,
-    x: np.ndarray,
-    row: int,
-    rows: int,
-    tables: Tables,
+    slots: Pointer, directions: Directions, x: np.ndarray, row: int, rows: int, tables: Tables
 ) -> Pointer:
     """Prepares a tile, and returns the step of its first term."""
     fill_slots(slots, x, row, rows, tables)
-    if directions is not None:
+    if directions.planes.directions:
         fill_planes(slots, directions, row, rows, tables)
     return advance(tables.steps, tables.outputs_start)
 
 
-@inlined
+@compiled
 def _scale(panel: Pointer, scaling: np.ndarray, column: int, count: int) -> None:
     """The derivative of standardization, which is its own transpose."""
     if scaling.size:
@@ -79,7 +62,7 @@ def _scale(panel: Pointer, scaling: np.ndarray, column: int, count: int) -> None
             panel[i] = panel[i] * scales[i]
 
 
-@inlined
+@compiled
 def _amplify(values: Pointer, scaling: np.ndarray, count: int) -> None:
     """Applies the scaling's gain. It comes last, so that nothing before it overflows."""
     if scaling.size:
@@ -88,10 +71,18 @@ def _amplify(values: Pointer, scaling: np.ndarray, count: int) -> None:
             values[i] = values[i] * gain
 
 
-@inlined
+@compiled
+def _standardize(panel: Pointer, scaling: np.ndarray, column: int, count: int) -> None:
+    if scaling.size:
+        means, scales = pointer_to(scaling, 0, column), pointer_to(scaling, 1, column)
+        for i in range(count):
+            panel[i] = (panel[i] - means[i]) * scales[i]
+
+
+@compiled
 def _terms(
     slots: Pointer,
-    directions: Directions | None,
+    directions: Directions,
     tables: Tables,
     step: Pointer,
     column: int,
@@ -99,25 +90,21 @@ def _terms(
     panel: Pointer,
 ) -> Pointer:
     """Fills the panel with standardized terms, and returns the next step."""
-    scaling = tables.scaling
-    if directions is None:
-        following = multiply(slots, step, count, panel)
-        if scaling.size:
-            means, scales = pointer_to(scaling, 0, column), pointer_to(scaling, 1, column)
-            for i in range(count):
-                panel[i] = (panel[i] - means[i]) * scales[i]
-    else:
+    if directions.planes.directions:
         following = push(slots, tables.n_slots, directions.planes.subsets - 1, step, count, panel)
-        _scale(panel, scaling, column, count)
-    _amplify(panel, scaling, count)
+        _scale(panel, tables.scaling, column, count)
+    else:
+        following = multiply(slots, step, count, panel)
+        _standardize(panel, tables.scaling, column, count)
+    _amplify(panel, tables.scaling, count)
     return following
 
 
-@inlined
+@compiled
 def _pull_terms(
     slots: Pointer,
     adjoints: Pointer,
-    directions: Directions | None,
+    directions: Directions,
     tables: Tables,
     step: Pointer,
     column: int,
@@ -126,28 +113,22 @@ def _pull_terms(
 ) -> Pointer:
     """The transposed derivative of `_terms`, for cotangents in the panel."""
     _scale(panel, tables.scaling, column, count)
-    if directions is None:
-        return pull(slots, adjoints, step, count, panel)
-    every = directions.planes.subsets - 1
-    return pull_plane(slots, adjoints, tables.n_slots, every, step, count, panel)
+    return pull(slots, adjoints, tables.n_slots, directions.planes.subsets - 1, step, count, panel)
 
 
-@inlined
+@compiled
 def _write_gradient(
     slots: Pointer,
     adjoints: Pointer,
-    directions: Directions | None,
+    directions: Directions,
     out: np.ndarray,
     row: int,
     rows: int,
     tables: Tables,
 ) -> None:
     """Runs `_fill` backwards, from the adjoints of the slots to those of the inputs."""
-    if directions is None:
-        end = pull_helpers(slots, adjoints, tables)
-    else:
-        end = pull_planes(slots, adjoints, directions, tables)
-    pull_factors(slots, adjoints, end, tables)
+    pull_planes(slots, adjoints, directions, tables)
+    pull_factors(slots, adjoints, directions.planes.factor_slots, tables)
     inputs = advance(adjoints, 1)
     for at in range(1, tables.recurrence_start):
         step = tables.steps[at]
@@ -156,7 +137,7 @@ def _write_gradient(
         inputs = advance(inputs, step.length)
 
 
-@inlined
+@compiled
 def _watch_inputs(
     slots: Pointer, spare: Pointer, rows: int, tables: Tables, watch: np.ndarray
 ) -> None:
@@ -175,17 +156,16 @@ def _watch_inputs(
 
 @compiled
 def expand(
-    slots: Pointer, directions: Directions | None, operands: Operands, tables: Tables, share: Share
+    slots: Pointer, directions: Directions, operands: Operands, tables: Tables, share: Share
 ) -> None:
     """Unless `watch` is empty, `watch[1]` is set if a mapped input's size exceeds `watch[0]`."""
-    keep_rolled(slots)
     (x, out, watch), (start, stop, _) = operands, share
-    panel, (n_rows, n_terms) = advance(slots, _sizes(directions, tables)[0]), out.shape
+    panel, (n_rows, n_terms) = advance(slots, directions.planes.end), out.shape
     if out.strides[0] < out.strides[1] and stop - start < n_rows:
         # Workers that met in each fresh page would all clear it, so each opens its own columns.
         for column in range(n_terms * start // n_rows, n_terms * stop // n_rows):
             pointer_to(out, start, column)[0] = 0
-    for row in range(start, stop, tile_pace(out, panel)):
+    for row in range(start, stop, width(slots)):
         rows, column = smaller(width(slots), stop - row), 0
         step = _fill(slots, directions, x, row, rows, tables)
         if watch.size:
@@ -193,17 +173,16 @@ def expand(
         while column < n_terms:
             count = panel_count(slots, n_terms - column)
             step = _terms(slots, directions, tables, step, column, count, panel)
-            write_share(out, start, stop, row, column, count, panel)
+            write(out, row, rows, column, count, panel)
             column += count
 
 
 @compiled
 def pull_back(
-    slots: Pointer, directions: Directions | None, operands: Operands, tables: Tables, share: Share
+    slots: Pointer, directions: Directions, operands: Operands, tables: Tables, share: Share
 ) -> None:
-    keep_rolled(slots)
     (x, cotangent, out), (start, stop, _) = operands, share
-    held, n_adjoints = _sizes(directions, tables)
+    held, n_adjoints = directions.planes.end, directions.planes.slopes
     adjoints, panel = advance(slots, held), advance(slots, held + n_adjoints)
     for row in range(start, stop, width(slots)):
         rows, column = smaller(width(slots), stop - row), 0
@@ -219,11 +198,10 @@ def pull_back(
 
 @compiled
 def evaluate(
-    slots: Pointer, directions: Directions | None, operands: Operands, tables: Tables, share: Share
+    slots: Pointer, directions: Directions, operands: Operands, tables: Tables, share: Share
 ) -> None:
-    keep_rolled(slots)
     (x, weights, out), (start, stop, _) = operands, share
-    totals, (n_outputs, n_terms) = advance(slots, _sizes(directions, tables)[0]), weights.shape
+    totals, (n_outputs, n_terms) = advance(slots, directions.planes.end), weights.shape
     panel = advance(totals, n_outputs)
     for row in range(start, stop, width(slots)):
         rows, column = smaller(width(slots), stop - row), 0
@@ -243,16 +221,15 @@ def evaluate(
 
 @compiled
 def evaluate_gradients(
-    slots: Pointer, directions: Directions | None, operands: Operands, tables: Tables, share: Share
+    slots: Pointer, directions: Directions, operands: Operands, tables: Tables, share: Share
 ) -> None:
     """That by x goes to `out`; that by the weights is added to `sums[worker]`.
 
     An empty `out` or `sums` is not computed.
     """
-    keep_rolled(slots)
     (x, weights, cotangent, out, sums), (start, stop, worker) = operands, share
     n_outputs, n_terms = sums.shape[1:]
-    held, n_adjoints = _sizes(directions, tables)
+    held, n_adjoints = directions.planes.end, directions.planes.slopes
     adjoints, cotangents = advance(slots, held), advance(slots, held + n_adjoints)
     panel = advance(cotangents, n_outputs)
     for row in range(start, stop, width(slots)):
@@ -283,35 +260,43 @@ def evaluate_gradients(
 
 @compiled
 def moments(
-    slots: Pointer, directions: None, operands: Operands, tables: Tables, share: Share
+    slots: Pointer, directions: object, operands: Operands, tables: Tables, share: Share
 ) -> None:
-    """Welford's update, in each lane apart.
+    """Welford's update in each lane apart, and then Chan's rule for merging the lanes.
 
-    `state[worker]` gets a row for each lane: the means of all terms, their sums of squared
-    deviations, their largest sizes, and then the count.
+    `state[worker]` gets three rows: the terms' means, their sums of squared deviations, and their
+    largest deviations. `counted[worker]` gets the number of rows.
     """
-    keep_rolled(slots)
-    (x, state), (start, stop, worker) = operands, share
-    running, n_terms = advance(slots, tables.n_slots), state.shape[2] // 3
-    counts, live = advance(running, 3 * n_terms), advance(running, 3 * n_terms + 1)
-    panel = advance(live, 1)
-    clear(running, 3 * n_terms + 1)
+    (x, state, counted), (start, stop, worker) = operands, share
+    n_terms, counts = state.shape[2], broadcast(slots, 0.0)
+    means = advance(slots, tables.n_slots)
+    squares, sizes = advance(means, n_terms), advance(means, 2 * n_terms)
+    panel = advance(means, 3 * n_terms)
+    clear(means, 3 * n_terms)
     for row in range(start, stop, width(slots)):
         rows, column = smaller(width(slots), stop - row), 0
-        step = _fill(slots, directions, x, row, rows, tables)
-        live[0] = broadcast(slots, 1.0)
-        silence_padding(live, 1, rows)
-        counts[0] = counts[0] + live[0]
-        is_live, newest = live[0], 1 / ((row - start) // width(slots) + 1)
+        fill_slots(slots, x, row, rows, tables)
+        step = advance(tables.steps, tables.outputs_start)
+        panel[0] = broadcast(slots, 1.0)
+        silence_padding(panel, 1, rows)
+        is_live, newest = panel[0], 1 / ((row - start) // width(slots) + 1)
+        counts = counts + is_live
         while column < n_terms:
             count = panel_count(slots, n_terms - column)
-            step = _terms(slots, directions, tables, step, column, count, panel)
-            means = advance(running, column)
-            squares, sizes = advance(means, n_terms), advance(means, 2 * n_terms)
-            for i in range(count):
-                deviation = times_unless_zero(is_live, panel[i] - means[i])
+            step = multiply(slots, step, count, panel)
+            _standardize(panel, tables.scaling, column, count)
+            _amplify(panel, tables.scaling, count)
+            for i in range(column, column + count):
+                deviation = times_unless_zero(is_live, panel[i - column] - means[i])
                 means[i] = means[i] + deviation * newest
                 squares[i] = squares[i] + deviation * (deviation * (1 - newest))
                 sizes[i] = larger_size(sizes[i], deviation)
             column += count
-    write(state[worker], 0, width(slots), 0, state.shape[2], running)
+    out, shares = pointer_to(state[worker], 0, 0), counts / float(stop - start)
+    for i in range(n_terms):
+        first = numbers(advance(means, i))[0]  # offsets from it keep a constant term exact
+        out[i] = first + lane_sum((means[i] - first) * shares)
+        offsets = means[i] - out[i]
+        out[n_terms + i] = lane_sum(squares[i] + counts * offsets * offsets)
+        out[2 * n_terms + i] = largest_size(sizes[i])
+    counted[worker] = stop - start

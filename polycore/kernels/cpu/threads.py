@@ -1,13 +1,8 @@
-"""When a kernel may use a pool of threads, and how many.
+"""How many threads a kernel may use, and which pool they come from.
 
-Running on the calling thread is always safe, and is what happens when:
-
-- the work is small;
-- the process was forked: GNU OpenMP hangs or kills a child that uses the parent's pool;
-- another Python thread is in a parallel kernel, and so has the cores;
-- the pool has been losing time. OpenMP's threads spin while they wait for each other. If another
-  thread wants a core, as BLAS's do for a tenth of a second after each product, two of them come to
-  share one, and each wait lasts a time slice of the scheduler: 4 or 8 ms for a job of any size.
+Numba's pool wakes fastest, and shares its threads with PyTorch. It is used if it is OpenMP's: its
+workqueue aborts when two threads use it at once, and under TBB it complains at every fork.
+Otherwise `python_pool` stands in. The shares, and so the bits, are the same either way.
 """
 
 import multiprocessing
@@ -22,18 +17,16 @@ from importlib import import_module
 
 import numba
 
-from polycore.kernels.cpu import forks
+from polycore.kernels.cpu import forks, python_pool
 
-# Work is counted in output values, of which a core writes at best ten in a nanosecond.
+# Work is counted in output values. Less than this takes no longer than waking a thread.
 PARALLEL_WORK = 2**18
-_BEST_RATE = 1e-10
-# The pool needs a build of its own, which is worth it for one such job, or for such a total.
-_LARGE_WORK, _LARGE_TOTAL = 2**21, 2**25
+# OpenMP's threads all wait for each other. If another thread wants a core, as BLAS's do for a while
+# after each product, that wait lasts a time slice of the scheduler: 4 or 8 ms for any job.
+_STALL_SECONDS, _SECONDS_PER_VALUE = 2e-3, 2e-10
+_REST_SECONDS = 0.5  # after a stall, so that stalls can cost only 2% of the time
 
-# In seconds.
-_LONG_JOB = 0.03  # beyond which a stall does not matter
-_CREDIT = 3e-4, 0.012  # to begin with, enough to wake the pool; at most, enough for one stall
-
+_resting_until = 0.0
 _pool_lock = threading.Lock()
 _start_lock = forks.wait_for(threading.RLock())
 _limit: ContextVar[int] = ContextVar("polycore_threads", default=sys.maxsize)
@@ -59,68 +52,39 @@ class thread_limit:  # a generator's context manager would be a tenth of a small
         _limit.reset(self._token)
 
 
-def count_workers(work: int) -> int:
-    """How many shares to cut `work` into.
+def count_workers(work: int, most: int = sys.maxsize) -> int:
+    """Returns the number of shares to cut `work` into.
 
-    The answer never depends on what other threads are doing, so sums keep their order.
+    The answer never depends on what other threads are doing, so sums keep their order. A forked
+    process gets one, because GNU OpenMP hangs or kills a child that uses its parent's pool.
     """
     if work < PARALLEL_WORK or _limit.get() == 1 or forks.is_forked():
         return 1
-    return min(_numba_threads(), _limit.get(), 2 * work // PARALLEL_WORK)
+    # Asking Numba would start its pool. Until something has, nobody can have lowered the count.
+    is_started = _has_openmp() or _started_layer()
+    allowed = numba.get_num_threads() if is_started else numba.config.NUMBA_NUM_THREADS
+    return min(allowed, _limit.get(), 2 * work // PARALLEL_WORK, most)
 
 
-def _numba_threads() -> int:
-    """Asking Numba starts its pool. Until something has, nobody can have lowered the count."""
-    if has_openmp() or _started_layer():
-        return numba.get_num_threads()
-    return numba.config.NUMBA_NUM_THREADS
-
-
-class Pacer:
-    """Chooses between the pool and the calling thread for jobs of one kind and about one size.
-
-    The time that the pool saves is its credit. When it has lost more, it rests for a multiple of
-    the loss, which grows if that keeps happening, so that it can cost only a few percent.
-    """
-
-    def __init__(self) -> None:
-        # Seconds for a unit of work, as last seen. One unlucky turn must not discredit a way.
-        self._pool_rate, self._own_rates = 0.0, (_BEST_RATE, _BEST_RATE)
-        self._credit, self._rest_factor, self._rest_until = _CREDIT[0], 2, 0.0
-        self._total_work = 0
-
-    def run(self, work: int, in_pool: Callable[[], None], on_own: Callable[[], None]) -> None:
-        start = time.perf_counter()
-        self._total_work += work
-        is_worth_it = work >= _LARGE_WORK or self._total_work >= _LARGE_TOTAL
-        if is_worth_it and start >= self._rest_until and _pool_lock.acquire(blocking=False):
-            try:
-                in_pool()
-            finally:
-                _pool_lock.release()
-            self._note_pool(work, start, time.perf_counter())
-        else:
-            on_own()
-            self._note_own(work, time.perf_counter() - start)
-
-    def _note_own(self, work: int, seconds: float) -> None:
-        self._own_rates = self._own_rates[1], seconds / work
-        if self._pool_rate < min(self._own_rates):  # the loss was reckoned against too good a time
-            self._rest_until = 0.0
-
-    def _note_pool(self, work: int, start: float, end: float) -> None:
-        if end - start > _LONG_JOB:
+def run(
+    share: Callable[[int], None], parallel_loop: Callable[[], None], workers: int, work: int
+) -> None:
+    """Calls either `parallel_loop()`, or `share(worker)` for each worker."""
+    global _resting_until
+    if _pool_lock.locked():  # another thread is in a parallel kernel, and so has the cores
+        for worker in range(workers):
+            share(worker)
+        return
+    with _pool_lock:
+        if not _has_openmp() or (start := time.monotonic()) < _resting_until:
+            python_pool.run(share, workers)
             return
-        self._pool_rate = (end - start) / work
-        self._credit += work * (min(self._own_rates) - self._pool_rate)
-        if self._credit >= _CREDIT[1]:
-            self._credit, self._rest_factor = _CREDIT[1], 2
-        elif self._credit < 0:
-            self._rest_until = end + self._rest_factor * (_CREDIT[0] - self._credit)
-            self._credit, self._rest_factor = _CREDIT[0], min(4 * self._rest_factor, 32)
+        _run_within_limit(parallel_loop)
+        if (end := time.monotonic()) - start > _STALL_SECONDS + work * _SECONDS_PER_VALUE:
+            _resting_until = end + _REST_SECONDS
 
 
-def run_in_openmp(loop: Callable[[], None]) -> None:
+def _run_within_limit(loop: Callable[[], None]) -> None:
     """Runs a `prange` loop on no more threads than `thread_limit` allows.
 
     Numba would wake them all, however few shares there are. And where torch has the same OpenMP
@@ -138,8 +102,10 @@ def run_in_openmp(loop: Callable[[], None]) -> None:
 
 
 @cache
-def has_openmp() -> bool:
+def _has_openmp() -> bool:
     """Whether Numba's pool is OpenMP's. It starts the pool, unless that would be TBB's."""
+    if sys.platform == "darwin":  # there PyTorch has its own OpenMP, and a second one can crash
+        return False
     with _start_lock:
         if not _started_layer() and not _would_start_tbb():
             _start_pool()

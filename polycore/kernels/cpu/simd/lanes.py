@@ -170,17 +170,22 @@ _register_operator(operator.mul, "fmul")
 _register_operator(operator.truediv, "fdiv")
 
 
-@intrinsic
-def lane_sum(typing: object, value: types.Type) -> Intrinsic:
-    """The sum over the rows of a value."""
+def _across_lanes(emit: Callable[..., ir.Value]) -> Callable[..., Value]:
+    """An operation that reduces a value to one number, by combining its halves again and again."""
 
-    def generate(
-        context: BaseContext, builder: ir.IRBuilder, signature: Signature, values: list[ir.Value]
-    ) -> ir.Value:
-        total, size = values[0], width_of(value)
-        while size := size // 2:
-            halves = (shuffle(builder, total, total, range(at, at + size)) for at in (0, size))
-            total = builder.fadd(*halves)
-        return builder.extract_element(total, _INT32(0)) if isinstance(value, Lanes) else total
+    @intrinsic
+    def operation(typing: object, value: types.Type) -> Intrinsic:
+        def generate(_: object, builder: ir.IRBuilder, __: object, values: list[ir.Value]) -> Value:
+            total, size = values[0], width_of(value)
+            while size := size // 2:
+                halves = (shuffle(builder, total, total, range(at, at + size)) for at in (0, size))
+                total = emit(builder, *halves)
+            return builder.extract_element(total, _INT32(0)) if isinstance(value, Lanes) else total
 
-    return element_of(value)(value), generate
+        return element_of(value)(value), generate
+
+    return operation
+
+
+lane_sum = _across_lanes(ir.IRBuilder.fadd)
+largest_size = _across_lanes(_emit_larger_size)  # of a value with no negative lane

@@ -72,6 +72,22 @@ def records_in(typing: object, kind: types.Type, table: types.Type) -> Intrinsic
 
 
 @intrinsic
+def items_in(typing: object, optional: types.Optional) -> Intrinsic:
+    """A pointer to the items of a tuple of one type. It must not be followed if that is None."""
+    pointer = types.CPointer(optional.type.dtype)
+
+    def generate(
+        context: BaseContext, builder: ir.IRBuilder, signature: Signature, values: list[ir.Value]
+    ) -> ir.Value:
+        items = context.make_helper(builder, optional, values[0]).data
+        # The copy is on the stack, so it lasts until the calling function returns.
+        copy = cgutils.alloca_once_value(builder, items)
+        return builder.bitcast(copy, context.get_value_type(pointer))
+
+    return pointer(optional), generate
+
+
+@intrinsic
 def advance(typing: object, pointer: types.Type, count: types.Type) -> Intrinsic:
     """The pointer `count` values further on."""
     return pointer(pointer, types.intp), lambda _, builder, __, v: builder.gep(v[0], [v[1]])

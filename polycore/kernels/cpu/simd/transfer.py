@@ -8,11 +8,11 @@ from collections.abc import Callable
 
 import numpy as np
 from llvmlite import ir
-from numba import njit, types
+from numba import types
 from numba.core import cgutils
 from numba.core.base import BaseContext
 from numba.core.typing import Signature
-from numba.extending import intrinsic, overload
+from numba.extending import intrinsic
 
 from polycore.kernels.cpu.simd.lanes import Intrinsic, Lanes
 from polycore.kernels.cpu.simd.pointers import (
@@ -25,11 +25,7 @@ from polycore.kernels.cpu.simd.pointers import (
     smaller,
 )
 from polycore.kernels.cpu.simd.transposes import block_move, side_of, value_move
-
-# Inner functions own no memory, and reference counting would cost more than a small tile.
-JIT_OPTIONS = {"_nrt": False, "error_model": "numpy", "no_cfunc_wrapper": True}
-# LLVM optimizes a function again in every caller above it, so the outer ones are pasted in instead.
-inlined = njit(inline="always")
+from polycore.kernels.cpu.subroutines import overload
 
 CACHE_LINE = 64
 _LEAD = 4096  # bytes by which fetching runs ahead of a pass through consecutive memory
@@ -149,10 +145,10 @@ def _tile_move(reading: bool, stored: types.Type, height: int) -> Callable[..., 
                 value(advance(first, at * column_step), lanes)
                 tile[at] = broadcast(tile, lanes[0])
         else:
-            for at in range(count):
-                lanes = numbers(advance(tile, at))
-                for lane in range(rows):
-                    value(advance(first, lane * row_step + at * column_step), advance(lanes, lane))
+            for lane in range(rows):
+                in_array, in_tile = advance(first, lane * row_step), advance(numbers(tile), lane)
+                for at in range(count):
+                    value(advance(in_array, at * column_step), advance(in_tile, at * height))
 
     return move
 
@@ -163,14 +159,16 @@ def _transfer(reading: bool) -> Callable[..., None]:
     ) -> None:
         raise NotImplementedError("only compiled code moves tiles")
 
-    @overload(transfer, jit_options=JIT_OPTIONS)
-    def _choose(
-        matrix: np.ndarray, row: int, rows: int, column: int, count: int, tile: Pointer
-    ) -> Callable[..., None]:
-        if isinstance(tile.dtype, Lanes):
-            return _tile_move(reading, matrix.dtype, tile.dtype.width)
-        return _row_move(reading, matrix.dtype)
+    def choose(matrix: types.Array, *others: types.Type) -> Callable[..., None]:
+        kind = others[-1].dtype
+        if isinstance(kind, Lanes):
+            move = _tile_move(reading, matrix.dtype, kind.width)
+        else:
+            move = _row_move(reading, matrix.dtype)
+        move.__qualname__ = "read" if reading else "write"
+        return move
 
+    overload(transfer, choose)
     return transfer
 
 
