@@ -24,8 +24,10 @@ nav:
   - uncertainty.md
   - selection.md
   - sensitivity.md
+  - polynomial.md
   - dask.md
   - terms.md
+  - interfaces.md
   - moving.md
   - modes.md
   - formats.md

@@ -123,3 +123,12 @@ def running_of(expansion: object) -> Running:
     if isinstance(expansion, Standardizer):
         return Running.of(expansion._moments)
     return Running.of(Moments.empty(basis_of(expansion).n_terms))
+
+
+def expansion_of(basis: Basis, running: Running) -> Basis | Standardizer:
+    """The inverse of `running_of`, also for means and deviations that were written by hand."""
+    count, means, stds, spreads = running
+    if not count and not means.any() and (stds == 1).all():
+        return basis
+    spreads = np.where(running.moments.stds == stds, spreads, stds)
+    return Standardizer(basis)._add(Moments(max(int(count), 1), means, spreads), reset=True)

@@ -15,7 +15,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.optim import swa_utils
 from torch.testing import assert_close
 
-from polycore import Basis, Jacobi, Standardizer, domain_of
+from polycore import Basis, Jacobi, Polynomial, Standardizer, domain_of
 from polycore.adapters.torch import (
     PolynomialExpansion,
     PolynomialLinear,
@@ -271,3 +271,26 @@ def test_layers_from_a_standardizer():
     assert linear.count == 40
     with pytest.raises(ValueError, match="got both"):
         PolynomialExpansion(2, 2, degree=2)
+
+
+@pytest.mark.parametrize("statistics", ["none", "updated", "by hand"])
+def test_a_layer_becomes_a_polynomial_and_comes_back(statistics):
+    layer = PolynomialLinear(2, 3, 3, family=Jacobi(1, 2), domain=domain_of(X))
+    if statistics == "updated":
+        layer.update_standardization(X)
+    if statistics == "by hand":
+        layer.means += 1
+        layer.stds *= 2
+    polynomial, out = layer.to_polynomial(), layer(X).detach()
+    oracle.assert_close(polynomial(X.numpy()), out, "f")
+    with torch.no_grad():
+        layer.weight.zero_()
+    assert torch.equal(PolynomialLinear.from_polynomial(polynomial)(X), out)
+
+
+def test_a_polynomial_that_float32_would_spoil_is_refused():
+    years = Polynomial(Basis(1, 2), [-4020.1, 1], 4040301, x_range=[[2000], [2020]])
+    with pytest.raises(ValueError, match="float32"):
+        PolynomialLinear.from_polynomial(years)
+    layer = PolynomialLinear.from_polynomial(years, dtype=torch.float64)
+    assert layer(torch.tensor([2000])).item() == pytest.approx(101)

@@ -9,11 +9,12 @@ from torch import Tensor, nn
 
 from polycore.adapters.torch import axes
 from polycore.adapters.torch.expansions import TensorExpansion
-from polycore.adapters.torch.functional import Derive, accept, apply
+from polycore.adapters.torch.functional import Derive, accept, apply, float_dtype
 from polycore.adapters.torch.state import StandardizedTerms, check_precision
 from polycore.basis import Basis
 from polycore.kernels.interface import Intervals, Statistics
-from polycore.standardizer import Standardizer, basis_of
+from polycore.polynomial import Polynomial
+from polycore.standardizer import Standardizer, basis_of, expansion_of
 from polycore.terms.options import is_sequence, whole_number
 
 torch.fx.wrap("_forward")
@@ -156,6 +157,48 @@ class PolynomialLinear(_Layer):
         layer = cls(out_features=out_features, **basis_of(basis).arguments(), **options)
         return layer._with_statistics_of(basis)
 
+    @classmethod
+    def from_polynomial(
+        cls,
+        polynomial: Polynomial,
+        device: torch.types.Device = None,
+        dtype: torch.dtype | None = None,
+    ) -> Self:
+        """A trainable copy of a `polycore.Polynomial`. One output gives the shape (..., 1).
+
+        It raises `ValueError` if `dtype`, torch's default if None, cannot hold the polynomial to
+        its own precision; see `Polynomial.astype`.
+
+        >>> p = polycore.Polynomial(polycore.Basis(1, 2), [0, 1], intercept=5)
+        >>> PolynomialLinear.from_polynomial(p)(torch.tensor([3.0])).item()
+        14.0
+        """
+        if not isinstance(polynomial, Polynomial):
+            raise TypeError(
+                f"polynomial is a {type(polynomial).__name__}, expected a polycore.Polynomial, "
+                "such as a fitted regressor's polynomial_"
+            )
+        if (dtype := float_dtype(dtype)).itemsize < 4:
+            raise TypeError(f"dtype is {dtype}, expected torch.float32 or torch.float64")
+        rounded = polynomial.astype(f"f{dtype.itemsize}")
+        bias = torch.tensor(rounded.intercept).reshape(-1)
+        layer = cls.from_basis(rounded.basis, len(bias), device=device, dtype=dtype)
+        weight = torch.tensor(rounded.coef.T).reshape_as(layer.weight)
+        layer.load_state_dict({"weight": weight, "bias": bias}, strict=False)
+        return layer
+
+    def to_polynomial(self) -> Polynomial:
+        """A `polycore.Polynomial` of the present weights, whose `coef` is (P, k).
+
+        >>> PolynomialLinear(3, 4, degree=2).to_polynomial().coef.shape
+        (9, 4)
+        """
+        self._run_weight_hooks()
+        dtype = torch.promote_types(self.weight.dtype, torch.float32)
+        coef = self.weight.detach().to("cpu", dtype, copy=True).numpy().T
+        bias = 0 if self.bias is None else self.bias.tolist()
+        return Polynomial(expansion_of(self.basis, self._read()), coef, bias)
+
     def reset_parameters(self) -> None:
         """Draws a new weight and bias. The statistics stay."""
         nn.Linear.reset_parameters(self)  # type: ignore[arg-type]
@@ -163,9 +206,13 @@ class PolynomialLinear(_Layer):
     def forward(self, x: Tensor) -> Tensor:
         return self._compute(x, self.weight, self.bias)
 
-    def _derived(self, x: Tensor, derive: Derive) -> Tensor:
+    def _run_weight_hooks(self) -> None:
+        """Pruning and its like make the weight anew in a hook, before each call."""
         if self._forward_pre_hooks and "weight" not in self._parameters:
-            self(x.new_empty(0, self.n_features))  # pruning and its like make the weight in a hook
+            self(next(self.parameters()).new_empty(0, self.n_features))
+
+    def _derived(self, x: Tensor, derive: Derive) -> Tensor:
+        self._run_weight_hooks()
         return self._compute(x, self.weight, None, derive)
 
     def derivative(self, x: Tensor, by: Iterable[int]) -> Tensor:

@@ -104,10 +104,11 @@ class StandardizedTerms(LoadedWhole):
             batch = batches.measure(x, self.basis)
         else:
             batch = batches.measure_on_all_ranks(x, self.basis, group, self.means.device)
-        if reset:
-            return self._write(Running.of(batch))
+        self._write(Running.of(batch) if reset else self._read().updated(batch))
+
+    def _read(self) -> Running:
         buffers = [getattr(self, name) for name in Running._fields]
-        self._write(checkpoints.checked_statistics(buffers, self._built).updated(batch))
+        return checkpoints.checked_statistics(buffers, self._built)
 
     def _write(self, running: Running) -> None:
         # In place, for captured CUDA graphs; in the mode that the buffer was made in.

@@ -90,7 +90,9 @@ class Slices(NamedTuple):
 def choose(primitives: Primitives, plan: Plan, keeps_inputs_apart: bool) -> Gathers | Slices:
     """With `keeps_inputs_apart`, the two sides of a product share no input, as in the kernels."""
     slices, n_runs = plan.derived(_slices, primitives.is_compiled, keeps_inputs_apart)
-    if primitives.is_compiled:
+    if primitives.is_brief:
+        is_sliced = False
+    elif primitives.is_compiled:
         is_sliced = n_runs <= _MOST_COMPILED_RUNS
     else:
         gathered = (primitives.rows or 0) * plan.n_terms * (len(plan.stages) + 2)
