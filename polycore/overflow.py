@@ -10,6 +10,7 @@ from polycore.arrays.numpy_input import floats
 from polycore.arrays.refusals import Origin
 from polycore.arrays.spaces import CPU_KERNELS
 from polycore.basis import Basis
+from polycore.terms.domains import check_resolved
 from polycore.terms.families import recurrence_table
 from polycore.terms.options import Options
 
@@ -20,6 +21,8 @@ def expand(basis: Basis, values: np.ndarray, order: str, source: object) -> np.n
     n_rows, n_features = x.shape
     if n_features != plan.n_features:
         check_points(x.shape, plan.n_features, "X")
+    if x.itemsize == 2 and basis.intervals is not None:
+        check_resolved(x.dtype.name, basis.intervals.ends, plan.inputs)
     terms = memory.empty((n_rows, plan.n_terms), dtype := x.dtype, "F" if order == "F" else "C")
     if terms.size:
         if (blank := plan.memo.get(key := (__name__, dtype))) is None:

@@ -15,7 +15,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose
 
-from polycore import Basis, Standardizer
+from polycore import Basis, Jacobi, Laguerre, Standardizer
 from polycore.adapters import dask as adapter
 from polycore.adapters.sklearn import PolynomialRegressor, PolynomialRegressorCV
 from tests import oracle
@@ -95,6 +95,24 @@ def test_the_chosen_degree_and_its_uncertainty_equal_one_process(cuts, x):
     for name in ("loo_errors_", "coef_stderr_", "residual_std_"):
         assert_allclose(getattr(model, name), getattr(alone, name), rtol=1e-6)
     assert_allclose(model.predict_interval(x), alone.predict_interval(x), rtol=1e-8)
+
+
+@pytest.mark.parametrize("family", [Jacobi(0.5, 2), Laguerre(1)])
+def test_families_with_parameters(family):
+    options = {"degree": 3, "family": family, "domain": (-3, 4)}
+    basis, x = Basis(3, **options), da.from_array(X, chunks=25)
+    expected = oracle.expand(X, **options)
+    assert_close(adapter.expand(x, basis).compute(), expected)
+    standardized = adapter.expand(x, adapter.standardizer(x, Standardizer(basis)))
+    assert_close(standardized.compute(), (expected - expected.mean(0)) / expected.std(0))
+
+
+def test_dtype_is_that_of_the_terms_of_integers():
+    whole = np.arange(12).reshape(4, 3)
+    for x, expected in ((whole, "f4"), (whole / 2, "f8")):
+        terms = adapter.expand(da.from_array(x, 2), BASIS, dtype="f4")
+        assert terms.dtype == terms.compute().dtype == expected
+        assert_close(terms.compute(), oracle.expand(x, degree=3))
 
 
 def test_bad_input():

@@ -19,7 +19,7 @@ from sklearn.preprocessing import OneHotEncoder, StandardScaler
 from polycore.adapters.sklearn import PolynomialFeatures, PolynomialRegressor, PolynomialRegressorCV
 from tests import oracle
 from tests.processes import run_python
-from tests.strategies import bases, sample
+from tests.strategies import FAMILIES, bases, sample
 
 X = sample((50, 3))
 Y = 1 + X[:, 0] * X[:, 1] - X[:, 2] ** 3
@@ -35,7 +35,7 @@ def run(model, x, **options):
 
 
 @settings(max_examples=25)
-@given(bases(), st.sampled_from([np.float32, np.float64]))
+@given(bases(families=FAMILIES), st.sampled_from([np.float32, np.float64]))
 def test_the_terms(case, dtype):
     d, options = case
     x = sample((7, d), dtype)

@@ -10,12 +10,13 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from numpy.testing import assert_array_equal
-from scipy import sparse
+from scipy import sparse, special
 from sklearn import preprocessing
 from sklearn.linear_model import Ridge
 from sklearn.model_selection import GridSearchCV
 from sklearn.pipeline import make_pipeline
 
+from polycore import Jacobi, Laguerre
 from polycore.adapters.sklearn import PolynomialFeatures
 from tests import oracle
 from tests.processes import run_python
@@ -110,6 +111,24 @@ def test_families_learn_their_domain(family):
     out = PolynomialFeatures(terms=terms, family=family, include_bias=False).fit_transform(x)
     oracle.assert_close(out[:, :2], oracle.expand(x[:, :1], degree=2, family=family, domain=domain))
     assert not out[:, 2:].any()
+
+
+def test_families_with_parameters_learn_theirs():
+    x = np.array([[10.0], [20], [60]])
+    jacobi, laguerre = (
+        PolynomialFeatures(3, family=family).fit(x) for family in (Jacobi(2, 0.5), Laguerre(1))
+    )
+    oracle.assert_close(jacobi.transform(x), special.eval_jacobi(range(4), 2, 0.5, (x - 35) / 25))
+    oracle.assert_close(laguerre.transform(x), special.eval_genlaguerre(range(4), 1, (x - 10) / 10))
+    assert laguerre.get_feature_names_out()[-1] == "L3(x0)"
+    with pytest.raises(ValueError, match="maps zeros to non-zeros"):
+        jacobi.transform(sparse.csr_array(x))
+
+
+def test_halves_that_cannot_resolve_the_domain_are_refused():
+    years = np.arange(2000.0, 2026)[:, None]
+    with pytest.raises(ValueError, match="cannot tell apart"):
+        PolynomialFeatures(family="legendre").fit(years).transform(years.astype(np.float16))
 
 
 def test_grid_search_in_processes():

@@ -125,7 +125,7 @@ def test_a_model_of_dates_predicts_alike_from_any_storage():
     y = 2 * np.arange(10.0, 20) + X["x"].to_numpy()
     fitted = (
         PolynomialRegressor(1).fit(X, y),
-        on_dask.fit(PolynomialRegressor(1), lazy(X.to_pandas()), y),
+        on_dask.fit(PolynomialRegressor(1), lazy(X.to_pandas()), pd.Series(y)),
     )
     for model in map(pickle.loads, map(pickle.dumps, fitted)):
         assert model.equation() == "y = 2 day + x"
@@ -167,7 +167,7 @@ def test_values_that_float64_cannot_tell_apart_are_refused():
         da.from_array(huge[:, None], chunks=1)[::20].repeat(20, axis=0),
     ):
         with pytest.raises(ValueError, match=r"X's column .* in row 0 .* Subtract"):
-            on_dask.fit(PolynomialRegressor(1), X, steps)
+            on_dask.fit(PolynomialRegressor(1), X, pd.Series(steps))
     with pytest.raises(ValueError, match="y has 1700000000000000000 in row 0"):
         PolynomialRegressor(1).fit(steps[:, None], huge)
     with pytest.raises(ValueError, match=r"column 't' .* Subtract"):

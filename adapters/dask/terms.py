@@ -11,18 +11,24 @@ import numpy as np
 from dask.highlevelgraph import HighLevelGraph
 from dask.task_spec import Task, TaskRef
 from dask.utils import parse_bytes
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, DTypeLike
 
+import polycore
 from polycore import Basis, Standardizer, thread_limit
 from polycore.adapters.dask.graphs import Frame, Lazy, reduce_blocks
 from polycore.arrays import tables
 from polycore.arrays.checks import check_points
 from polycore.arrays.dtypes import float_dtype
 from polycore.arrays.refusals import Origin
+from polycore.standardizer import basis_of
 
 
-def expand(x: Lazy | ArrayLike, basis: Basis | Standardizer) -> da.Array:
+def expand(
+    x: Lazy | ArrayLike, basis: Basis | Standardizer, *, dtype: DTypeLike | None = None
+) -> da.Array:
     """The terms of a Dask array or DataFrame, as a lazy array: (..., d) -> (..., P).
+
+    `dtype` is the result's type for integer input, and float64 if None. Floats keep theirs.
 
     Row chunks are split until their terms fit Dask's `array.chunk-size`. Chunks of unknown length
     are split so that no piece's terms are larger than the chunk was.
@@ -32,11 +38,10 @@ def expand(x: Lazy | ArrayLike, basis: Basis | Standardizer) -> da.Array:
     """
     if isinstance(basis, Standardizer):  # a copy, so that a later update cannot reach this graph
         basis = Standardizer(basis.basis).merge(basis)
-    elif not isinstance(basis, Basis):
-        raise TypeError(f"basis is a {type(basis).__name__}, expected a Basis or a Standardizer")
-    n_features, n_terms = basis.plan.n_features, basis.plan.n_terms
-    blocks, dtype = _blocks_of_rows(x, n_features)
-    points = _read_blocks(blocks, dtype)
+    n_features, n_terms = basis_of(basis).n_features, basis.n_terms
+    blocks, given = _blocks_of_rows(x, n_features)
+    points = _read_blocks(blocks, float_dtype("x", given))
+    dtype = polycore.expand(np.empty((0, n_features), given), basis, dtype=dtype).dtype
     last, row_bytes = points.ndim - 1, max(n_terms, 1) * dtype.itemsize
     room = max(parse_bytes(dask.config.get("array.chunk-size")) // row_bytes, 1)
     chunks = {}
@@ -48,20 +53,23 @@ def expand(x: Lazy | ArrayLike, basis: Basis | Standardizer) -> da.Array:
     if unknown := [axis for axis in range(last) if axis not in chunks]:
         points = _split_unknown(points, unknown[0], max(-(-n_terms // n_features), 1))
     return points.map_blocks(
-        partial(_expand_block, basis),
+        partial(_expand_block, basis, dtype),
         chunks=(*points.chunks[:-1], (n_terms,)),
         meta=np.empty((0,) * points.ndim, dtype),
-        name=f"polycore-expand-{dask.base.tokenize(basis, points)}",
+        name=f"polycore-expand-{dask.base.tokenize(basis, points, dtype)}",
     )
 
 
-def standardizer(x: Lazy | ArrayLike, basis: Basis) -> Standardizer:
+def standardizer(x: Lazy | ArrayLike, basis: Basis | Standardizer) -> Standardizer:
     """An ordinary `Standardizer` of all the rows of x, (..., d). It computes at once.
+
+    Of a `Standardizer` that is given, only the basis is used.
 
     >>> standardizer(dask.array.ones((1000, 2), chunks=100), polycore.Basis(2, 2)).count
     1000
     """
-    blocks, _ = _blocks_of_rows(x, Standardizer(basis).basis.n_features)
+    basis = basis_of(basis)
+    blocks, _ = _blocks_of_rows(x, basis.n_features)
     keys, origins = list(dask.core.flatten(blocks.__dask_keys__())), _origins(blocks)
     optimized = blocks.__dask_optimize__(blocks.dask, keys)
     return reduce_blocks(
@@ -74,7 +82,7 @@ def standardizer(x: Lazy | ArrayLike, basis: Basis) -> Standardizer:
 
 
 def _blocks_of_rows(x: Lazy | ArrayLike, n_features: int) -> tuple[da.Array, np.dtype]:
-    """An array whose blocks are x's own, be they frames, and the dtype of the terms."""
+    """Returns an array whose blocks are x's own, even if they are frames, and their dtype."""
     if isinstance(x, Frame):
         frame = x.optimize()
         sample = tables.read(Origin("x", frame._meta)).values
@@ -88,7 +96,7 @@ def _blocks_of_rows(x: Lazy | ArrayLike, n_features: int) -> tuple[da.Array, np.
         array = x if isinstance(x, da.Array) else da.from_array(tables.read(Origin("x", x)).values)
         check_points(array.shape, n_features)
         sample = tables.read(Origin("x", np.empty((0, 1), array.dtype))).values
-    return array.rechunk({array.ndim - 1: -1}), float_dtype("x", sample.dtype)
+    return array.rechunk({array.ndim - 1: -1}), sample.dtype
 
 
 def _origins(blocks: da.Array) -> dict[tuple[int, ...], Origin]:
@@ -151,9 +159,9 @@ def _piece(block: np.ndarray, axis: int, piece: int, count: int) -> np.ndarray:
     return block[(*[slice(None)] * axis, slice(start, stop))].copy()
 
 
-def _expand_block(basis: Basis | Standardizer, block: np.ndarray) -> np.ndarray:
+def _expand_block(basis: Basis | Standardizer, dtype: np.dtype, block: np.ndarray) -> np.ndarray:
     with thread_limit(1):  # Dask's own threads already fill the cores
-        return basis.expand(block)
+        return basis.expand(block).astype(dtype, copy=False)
 
 
 def _standardize(basis: Basis, block: object, origin: Origin) -> Standardizer:

@@ -21,6 +21,7 @@ from polycore.arrays.tables import Table
 from polycore.basis import Basis
 from polycore.kernels.cpu import csr as sparse
 from polycore.ranges import domain_of
+from polycore.terms.families import Family
 from polycore.terms.options import MAX_TERMS
 
 Sparse: TypeAlias = scipy.sparse.sparray | scipy.sparse.spmatrix
@@ -39,9 +40,10 @@ class PolynomialFeatures(TransformerMixin, BaseEstimator):
         max_interaction: at most this many distinct inputs in a term.
         q_norm: in (0, 1]. It keeps the terms with `sum(exponent**q) <= degree**q`.
         terms: in place of `degree`, the terms wanted, each a tuple of column numbers or names.
-        family: "power", "legendre", "chebyshev" or "hermite".
+        family: "power", "legendre", "chebyshev", "hermite", `polycore.Jacobi(alpha, beta)` or
+            `polycore.Laguerre(alpha)`.
         domain: `(low, high)`, mapped to [-1, 1] first. If None, an orthogonal family learns it in
-            `fit`: each column's range, or its mean ± deviation for Hermite.
+            `fit`, as `polycore.domain_of` does.
 
     Attributes:
         basis_: the `polycore.Basis`, with any learned domain.
@@ -64,7 +66,7 @@ class PolynomialFeatures(TransformerMixin, BaseEstimator):
         max_interaction: int | None = None,
         q_norm: float | None = None,
         terms: Iterable[Iterable[int | str]] | None = None,
-        family: str = "power",
+        family: Family = "power",
         domain: tuple[ArrayLike, ArrayLike] | None = None,
     ) -> None:
         self.degree = degree
@@ -92,7 +94,7 @@ class PolynomialFeatures(TransformerMixin, BaseEstimator):
                 sparse.check_stays_sparse(basis.options)
             elif self.family != "power" and self.domain is None:
                 resolution.check(resolution.spans_of(x))
-                basis = Basis(**basis.arguments(), domain=domain_of(x.values, self.family))
+                basis = basis.with_domain(domain_of(x.values, basis.family))
             self.basis_, self.n_output_features_ = basis, basis.n_terms
         return self
 

@@ -50,7 +50,8 @@ def _result_dtype(operator: Operator) -> str:
 def convert_terms(scope: Scope, operator: Operator, container: ModelComponentContainer) -> None:
     is_single = all(isinstance(each.type, FloatTensorType) for each in operator.inputs)
     graph, x = _start(scope, operator, "float32" if is_single else "float64")
-    _finish(lowered.expand(graph, operator.raw_operator.basis_.plan, x), operator, container)
+    basis = operator.raw_operator.basis_
+    _finish(lowered.expand(graph, basis.plan, x, domain=basis.intervals), operator, container)
 
 
 def convert_predictions(
@@ -59,8 +60,8 @@ def convert_predictions(
     """In float64, and again in double-double for the rows where the terms cancel."""
     model: Model = operator.raw_operator._model
     graph, x = _start(scope, operator, "float64")
-    coef = model.coef[: len(model.coef) // 2]
-    plain = graph.apply("MatMul", lowered.expand(graph, model.basis.plan, x), coef.T.copy())
+    plan, domain, coef = model.basis.plan, model.basis.intervals, model.coef[: len(model.coef) // 2]
+    plain = graph.apply("MatMul", lowered.expand(graph, plan, x, domain=domain), coef.T.copy())
 
     sizes = np.maximum(abs(model.basis.expand(model.x_range)).max(axis=0), 1)
     smallest = abs(coef) @ sizes / _MOST_CANCELLATION[_result_dtype(operator)]
@@ -70,7 +71,7 @@ def convert_predictions(
 
     redo, keep = (Graph("float64", unique_name=graph.unique_name) for _ in range(2))
     index = redo.columns(rows, 0, 1)
-    precise = pairs.evaluate(redo, model.basis.plan, redo.apply("GatherND", x, index), model.coef)
+    precise = pairs.evaluate(redo, plan, redo.apply("GatherND", x, index), model.coef, domain)
     result = graph.apply(
         "If",
         graph.cast(graph.apply("Size", rows), "bool"),

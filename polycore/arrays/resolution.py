@@ -1,25 +1,24 @@
 """Columns whose values float64 cannot tell apart: huge integers, or times, that lie close."""
 
 import math
-from collections.abc import Iterable
-from fractions import Fraction
 from typing import NamedTuple
 
 import numpy as np
 
-from polycore.arrays import tables, times
+from polycore.arrays import tables
 from polycore.arrays.refusals import BadValue
 from polycore.arrays.tables import Table
 
-_LARGEST_EXACT = 2**53
+_LARGEST_EXACT = 2**53  # of the integers in float64
 _COARSEST = 1e-6  # the most that rounding may move a value, over its column's range
 
 
 class Span(NamedTuple):
-    """The exact range of those values in a column that float64 may round."""
+    """Those values of a column that float64 may have rounded."""
 
-    low: Fraction
-    high: Fraction
+    low: float
+    high: float
+    stored: set[object]  # as they were before rounding; more than one only if they vary
     first: str  # describes the first of them
 
 
@@ -27,71 +26,59 @@ Spans = dict[int, Span]
 
 
 def spans_of(table: Table) -> Spans:
-    """For a table of one or two axes, dense or CSR."""
+    """Finds the span of each column that has one, in a dense or sparse table of one or two axes."""
     values, source = table.values, table.origin.source
-    if not isinstance(values, np.ndarray):
+    if (isinstance(source, np.ndarray) and source.dtype.kind == "f") or 0 in values.shape:
+        return {}
+    time_columns = {column for column, kind in table.kinds.items() if kind != tables.UNKNOWN}
+    if isinstance(values, np.ndarray):
+        values = values.reshape(len(values), -1)
+        wanted = sorted(time_columns.union(_huge_columns(values)))
+        read = (values[:, column] for column in wanted)
+        stored = tables.raw_columns(table.origin, wanted) if wanted else iter(())
+    else:
         entries = values.tocoo()
-        huge = np.unique(entries.col[_may_round(entries.data)]).tolist()
-        return _spans(table, huge, (values[:, [column]].toarray()[:, 0] for column in huge))
-    wanted = {column for column, kind in table.kinds.items() if kind != tables.UNKNOWN}
-    was_float = isinstance(source, np.ndarray) and source.dtype.kind == "f"
-    if values.size and values.itemsize == 8 and not was_float and not _all_small(values):
-        columns = values.reshape(len(values), -1).T
-        wanted |= {at for at, column in enumerate(columns) if not _all_small(column)}
-    return _spans(table, wanted, tables.raw_columns(table.origin, list(wanted))) if wanted else {}
-
-
-def _spans(table: Table, columns: Iterable[int], stored: Iterable[np.ndarray]) -> Spans:
+        wanted = np.unique(entries.col[_is_huge(entries.data)]).tolist()
+        read, stored = ((values[:, [at]].toarray()[:, 0] for at in wanted) for _ in range(2))
     spans = {}
-    for column, cells in zip(columns, stored, strict=True):
-        if len(rows := np.flatnonzero(_may_round(cells))):
-            found = cells[rows]
-            exact = map(_exact, found if found.dtype == object else (found.min(), found.max()))
-            ends = sorted(exact)
-            spans[column] = Span(ends[0], ends[-1], table.origin.cell(rows[0], column, found[0]))
+    for column, numbers, cells in zip(wanted, read, stored, strict=True):
+        rows = np.flatnonzero(~np.isnan(numbers) if column in time_columns else _is_huge(numbers))
+        if cells.dtype == object:
+            rows = rows[[not isinstance(cell, float | np.floating) for cell in cells[rows]]]
+        if len(rows) and cells.dtype.kind != "f":
+            found, first = numbers[rows], table.origin.cell(rows[0], column, cells[rows[0]])
+            others = cells[rows][cells[rows] != cells[rows[0]]]
+            examples = {cells[rows[0]], *others[:1]}
+            spans[column] = Span(float(found.min()), float(found.max()), examples, first)
     return spans
 
 
-def _all_small(values: np.ndarray) -> bool:
-    return bool(values.min() > -_LARGEST_EXACT and values.max() < _LARGEST_EXACT)
+def _huge_columns(values: np.ndarray) -> list[int]:
+    if values.itemsize < 8 or (values.min() > -_LARGEST_EXACT and values.max() < _LARGEST_EXACT):
+        return []
+    return [at for at, column in enumerate(values.T) if _is_huge(column).any()]
 
 
-def _may_round(cells: np.ndarray) -> np.ndarray:
-    if cells.dtype.kind in "mM":
-        return ~np.isnat(cells)
-    if cells.dtype.kind in "iu":
-        return (cells >= _LARGEST_EXACT) | (cells <= -_LARGEST_EXACT)
-    if cells.dtype != object:
-        return np.zeros(len(cells), bool)
-    return np.array([_is_rounded_object(cell) for cell in cells], bool)
-
-
-def _is_rounded_object(cell: object) -> bool:
-    if tables.is_gap(cell) or isinstance(cell, float | np.floating):
-        return False
-    kind, value = tables.exact_value(cell)
-    return kind != tables.NUMBER or _LARGEST_EXACT <= abs(float(value)) < math.inf
-
-
-def _exact(cell: object) -> Fraction:
-    value = tables.exact_value(cell)[1]
-    return Fraction(value.item() if isinstance(value, np.generic) else value)
+def _is_huge(values: np.ndarray) -> np.ndarray:
+    return ((values >= _LARGEST_EXACT) | (values <= -_LARGEST_EXACT)) & np.isfinite(values)
 
 
 def merge(first: Spans, second: Spans) -> Spans:
+    """The spans of two blocks of rows together."""
     both = {
-        column: Span(min(span.low, other.low), max(span.high, other.high), span.first)
-        for column, span in first.items()
-        if (other := second.get(column))
+        column: Span(min(a.low, b.low), max(a.high, b.high), a.stored | b.stored, a.first)
+        for column, a in first.items()
+        if (b := second.get(column))
     }
     return first | second | both
 
 
 def check(spans: Spans) -> None:
-    for _, (low, high, first) in sorted(spans.items()):
-        rounding = math.ulp(times.rounded(max(-low, high))) / 2
-        if 0 < high - low < rounding / _COARSEST:
+    """Refuses the first column that varies, but too little for float64."""
+    for _, (low, high, stored, first) in sorted(spans.items()):
+        rounding = math.ulp(max(-low, high)) / 2
+        if len(stored) > 1 and high - low < rounding / _COARSEST:
             raise BadValue(
-                f"{first}. The column varies by only {float(high - low):.3g}, and float64 would "
-                f"round it by {rounding:.3g}. Subtract a starting value from it first"
+                f"{first}. The column varies too little for float64, which would round it by "
+                f"{rounding:.3g}. Subtract a starting value from it first"
             )

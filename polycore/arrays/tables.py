@@ -238,7 +238,7 @@ def _is_number_type(kind: type) -> bool:
 def _read_objects(cells: np.ndarray, origin: Origin, column: int) -> tuple[np.ndarray, str]:
     values, kind, spelled = np.full(len(cells), np.nan), UNKNOWN, None
     for row, cell in enumerate(cells):
-        if is_gap(cell):
+        if _is_gap(cell):
             continue
         # One odd cell makes text of a CSV's whole column, so that is the one to name.
         if refusals.spells_a_number(cell) or (
@@ -247,31 +247,31 @@ def _read_objects(cells: np.ndarray, origin: Origin, column: int) -> tuple[np.nd
         ):
             spelled = row if spelled is None else spelled
             continue
-        cell_kind, value = exact_value(cell)
+        cell_kind, value = _read_cell(cell)
         if cell_kind == UNKNOWN:
             raise refusals.not_a_number(origin, row, column, cell)
         if kind not in (UNKNOWN, cell_kind):
             message = f"{origin.cell(row, column, cell)}, expected a {kind} like the rows before"
             raise BadType(f"{message}. Give the column one type")
-        kind, values[row] = cell_kind, value if cell_kind == NUMBER else times.rounded(value)
+        kind, values[row] = cell_kind, value
     if spelled is not None:
         raise refusals.not_a_number(origin, spelled, column, cells[spelled])
     return values, kind
 
 
-def is_gap(cell: Any) -> bool:
+def _is_gap(cell: Any) -> bool:
     pandas = nw.dependencies.get_pandas()
     if cell is None or (pandas and cell is pandas.NA):
         return True
     return isinstance(cell, (float, np.floating, *times.TIME_TYPES)) and bool(cell != cell)
 
 
-def exact_value(cell: Any) -> tuple[str, Any]:
-    """A cell's kind, and the number or the `Fraction` of days that it holds."""
-    if isinstance(cell, np.timedelta64) and not times.has_length_in_days(cell.dtype):
-        return UNKNOWN, None
+def _read_cell(cell: Any) -> tuple[str, Any]:
+    """Returns a cell's kind, and the number or the days that it holds."""
     if isinstance(cell, times.TIME_TYPES):
-        return times.exact_days(cell)
+        if not times.has_length_in_days((time := times.as_numpy(cell)).dtype):
+            return UNKNOWN, None
+        return times.kind_of(time.dtype), times.days(time)
     if _is_number_type(type(cell)):
         return NUMBER, cell
     # Such as a tensor or a quantity with no axes.

@@ -4,7 +4,6 @@ Whole days and the rest are converted apart, so every unit gives the same float 
 """
 
 import datetime
-from fractions import Fraction
 
 import numpy as np
 
@@ -14,7 +13,6 @@ TIME_TYPES = (datetime.date, datetime.timedelta, np.datetime64, np.timedelta64)
 _TICKS_PER_DAY = {"D": 1, "h": 24, "m": 1440, "s": 86_400} | {
     unit: 86_400 * 1000**power for power, unit in enumerate(["ms", "us", "ns", "ps"], start=1)
 }
-_EPOCH = datetime.datetime(1970, 1, 1)
 
 
 def kind_of(dtype: np.dtype) -> str:
@@ -27,36 +25,21 @@ def has_length_in_days(dtype: np.dtype) -> bool:
 
 
 def days(times: np.ndarray) -> np.ndarray:
-    """datetime64 or timedelta64 as float64. NaT gives NaN."""
-    ticks, per_day = _ticks(times)
-    whole, rest = np.divmod(abs(ticks), per_day)
-    return np.where(np.isnat(times), np.nan, np.copysign(whole + rest / per_day, ticks))
-
-
-def exact_days(time: datetime.date | datetime.timedelta | np.generic) -> tuple[str, Fraction]:
-    """The kind and the value of one time, which is not NaT."""
-    if isinstance(time, np.generic):
-        ticks, per_day = _ticks(np.asarray(time))
-        return kind_of(time.dtype), Fraction(int(ticks), per_day)
-    if isinstance(time, datetime.timedelta):
-        kind, span = DURATION, time
-    elif isinstance(time, datetime.datetime):
-        kind, span = DATE, time - (_EPOCH.replace(tzinfo=datetime.UTC) if time.tzinfo else _EPOCH)
-    else:
-        kind, span = DATE, time - _EPOCH.date()
-    rest = (span.seconds * 10**6 + span.microseconds) * 1000 + getattr(span, "nanoseconds", 0)
-    return kind, span.days + Fraction(rest, _TICKS_PER_DAY["ns"])
-
-
-def rounded(exact: Fraction) -> float:
-    """The float that `days` gives."""
-    whole, rest = divmod(abs(exact), 1)
-    return (whole + float(rest)) * (-1 if exact < 0 else 1)
-
-
-def _ticks(times: np.ndarray) -> tuple[np.ndarray, int]:
+    """Converts datetime64 or timedelta64 to float64. NaT gives NaN."""
     unit = np.datetime_data(times.dtype)[0]
     if unit not in _TICKS_PER_DAY:
         unit = "ps" if unit in ("fs", "as") else "D"
-    plain = times.astype(f"{times.dtype.kind}8[{unit}]", copy=False)
-    return plain.view(np.int64), _TICKS_PER_DAY[unit]
+    ticks = times.astype(f"{times.dtype.kind}8[{unit}]", copy=False).view(np.int64)
+    whole, rest = np.divmod(abs(ticks), per_day := _TICKS_PER_DAY[unit])
+    return np.where(np.isnat(times), np.nan, np.copysign(whole + rest / per_day, ticks))
+
+
+def as_numpy(time: datetime.date | datetime.timedelta | np.generic) -> np.ndarray:
+    """One of `TIME_TYPES` as a NumPy array with no axes, in UTC."""
+    if hasattr(time, "to_numpy"):  # pandas' types, which may have nanoseconds
+        time = time.to_numpy()
+    if isinstance(time, np.generic):
+        return np.asarray(time)
+    if isinstance(time, datetime.datetime) and time.tzinfo:
+        time = time.astimezone(datetime.UTC).replace(tzinfo=None)
+    return np.asarray(time, "m8[us]" if isinstance(time, datetime.timedelta) else "M8[us]")
