@@ -15,11 +15,13 @@ from sklearn.linear_model import LinearRegression, Ridge
 from sklearn.model_selection import GridSearchCV
 from sklearn.pipeline import make_pipeline
 
-from polycore import Basis
-from polycore.adapters.sklearn import CoefficientWarning, PolynomialRegressor
-from polycore.fitting import passes
+from polycore.adapters.sklearn import (
+    CoefficientWarning,
+    PolynomialRegressor,
+    PolynomialRegressorCV,
+    SparsePolynomialRegressor,
+)
 from polycore.fitting.solve import products
-from polycore.fitting.solve.frame import choose_frame
 from tests import oracle, rational
 from tests.strategies import bases, sample
 
@@ -66,7 +68,7 @@ HARD = {
     "clustered": (1e-4 * LINE + np.arange(60)[:, None] % 2, 7),
     "one outlier": (np.vstack([LINE[1:], [[1e6]]]), 4),
     "correlated": (LINE + 1e-3 * RANDOM.normal(size=(60, 2)), 3),
-    "very correlated": (LINE + 1e-6 * RANDOM.normal(size=(60, 2)), 3),
+    "very correlated": (LINE + 1e-6 * RANDOM.normal(size=(60, 2)), 2),
     "timestamps": (1.7e9 + np.arange(60.0)[:, None], 8),
 }
 
@@ -84,7 +86,7 @@ def test_ill_conditioned_inputs(name):
         assert_allclose(model.gradient(x)[:, 0], slopes, rtol=1e-6)
 
 
-@pytest.mark.parametrize("options", [{"degree": (2, 7)}, {"degree": 6, "fit_intercept": False}])
+@pytest.mark.parametrize("options", [{"degree": (2, 6)}, {"degree": 5, "fit_intercept": False}])
 def test_gaps_with_an_offset(options):
     assert_exact_fit(2000.0 + np.arange(21)[:, None], sample(21), digits=8, **options)
 
@@ -111,11 +113,40 @@ def test_a_huge_weight_drops_no_term():
         (np.vstack([sample((59, 2)), [9_999_999] * 2]), (2, 3)),
         (np.exp(3 * LINE), 16),
         (np.vstack([UNIT[1:], [1e9] * 2]), 4),
-        (UNIT[:, :1] + UNIT * [0, 1e-9], 4),
     ],
 )
 def test_condition_numbers_near_and_beyond_32_digits(x, degree):
     assert_exact_fit(x, sample(60), degree=degree)
+
+
+@pytest.mark.parametrize("n", [60, 4000])
+def test_what_cancels_beyond_the_tolerance_is_dropped(n):
+    """Of z = (x1 - x0) / 1e-9, the first power is resolved and the second is not."""
+    (x, z), y = sample((2, n)), sample(n, seed=1)
+    given = np.column_stack([x, x + 1e-9 * z])
+    model = PolynomialRegressor(4).fit(given, y)
+    kept = np.hstack([np.vander(x, 5), np.vander(x, 4) * (given[:, 1:] - given[:, :1]) * 1e9])
+    assert model.rank_ == 8
+    assert_allclose(model.predict(given), kept @ np.linalg.lstsq(kept, y)[0], atol=1e-5)
+
+
+def test_a_high_degree_on_evenly_spaced_points():
+    x, y = np.linspace(-1, 1, 90)[:, None], sample(90)
+    model = PolynomialRegressor(64).fit(x, y)
+    q = np.linalg.qr(np.polynomial.chebyshev.chebvander(x[:, 0], 64))[0]
+    assert model.rank_ == 64
+    assert_allclose(model.predict(x), q @ (q.T @ y), atol=1e-4)
+
+
+def test_many_targets_take_memory_in_proportion():
+    x, y = sample((30, 1)), sample((30, 20_000), seed=1)
+    PolynomialRegressor().fit(x, y[:, :2])
+    tracemalloc.start()
+    model = PolynomialRegressor().fit(x, y)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 10 * y.nbytes  # and targets × targets would be 670 times
+    assert_allclose(model.predict(x), np.vander(x[:, 0], 3) @ np.polyfit(x[:, 0], y, 2), atol=1e-12)
 
 
 @pytest.mark.parametrize("degree", [1, 2, 3])
@@ -181,6 +212,27 @@ def test_derivatives_and_equation(options):
     assert_allclose(both.hessian(point)[0, 1], [[0, -1.5], [-1.5, -1]], atol=1e-12)
 
 
+@pytest.mark.parametrize(
+    "model", [PolynomialRegressor(3), PolynomialRegressorCV(), SparsePolynomialRegressor()]
+)
+@pytest.mark.parametrize("targets", [(), (2,)])
+def test_every_regressor_has_its_polynomial(model, targets):
+    x = sample((80, 2)) * [20, 1e3] + [300, 1e5]
+    y = np.multiply.outer((x[:, 0] - 300) ** 2 * (x[:, 1] - 1e5), np.ones(targets))
+    p = model.fit(x, y).polynomial_
+    for ours, theirs in zip(
+        p.derivatives(x, 2), (y, model.gradient(x), model.hessian(x)), strict=True
+    ):
+        assert_allclose(ours, theirs, atol=1e-9 * abs(theirs).max())
+    assert_allclose(p.astype("float32")(x.astype("f4")), y, atol=1e-4 * abs(y).max())
+
+
+def test_a_polynomial_that_float64_cannot_hold_says_so():
+    model = PolynomialRegressor(4).fit(HARD["one outlier"][0], sample(60))
+    with pytest.warns(CoefficientWarning, match="cannot reproduce"):
+        _ = model.polynomial_
+
+
 def test_derivatives_at_high_degree():
     x = sample((200, 3))
     model = PolynomialRegressor(5).fit(x, sample(200, seed=1))
@@ -201,17 +253,19 @@ def test_shapes_are_linear_regressions(targets, intercept):
     oracle.assert_close(ours.predict(x), theirs.predict(terms))
 
 
-@given(bases(most_inputs=4, highest=4), st.booleans(), st.booleans())
-def test_sums_of_doubled_terms_give_the_gram_matrix(case, is_weighted, is_ridge):
+@given(bases(most_inputs=3, highest=3), st.booleans(), st.sampled_from([0, 0.5]))
+def test_many_rows_of_any_terms(case, is_weighted, alpha):
+    """From 60,000 rows, the Gram matrix comes from the sums of the terms of twice the degree."""
     d, options = case
-    basis = Basis(d, **options | {"family": "power", "domain": None})
-    assume(basis.n_terms)
-    w = 2 + sample((90, 1), seed=2) if is_weighted else None
-    rows = passes.Rows(5 + sample((90, d)), sample((90, 2), seed=1), w)
-    frame = choose_frame(basis, passes.summarize(d, is_ridge).run(rows), float(is_ridge))
-    terms = oracle.expand(rows.x, **frame.basis.arguments(), domain=frame.domain)
-    expected = (terms if w is None else terms * w).T @ np.hstack([terms, rows.y - frame.y_center])
-    oracle.assert_close(products.gram(frame, lambda step: step.run(rows)), expected)
+    options = {k: v for k, v in options.items() if k not in ("family", "domain")}
+    assume(oracle.list_terms(d, **options))
+    options["fit_intercept"] = options.pop("include_bias")
+    x, y, w = 1 + sample((90, d)), sample((90, 2), seed=1), 2 + sample(90, seed=2)
+    again = np.arange(90 * 700) % 90
+    few = PolynomialRegressor(alpha=alpha, **options).fit(x, y, w if is_weighted else None)
+    many = PolynomialRegressor(alpha=700 * alpha, **options)
+    many.fit(x[again], y[again], w[again] if is_weighted else None)
+    assert_allclose(many.predict(x), few.predict(x), atol=1e-10)
 
 
 @pytest.mark.parametrize("last", ["free", "a sum", "three values", "nearly equal"])

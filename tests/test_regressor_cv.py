@@ -8,10 +8,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
+from sklearn.model_selection import LeaveOneOut, cross_val_predict
 
 from polycore.adapters.sklearn import PolynomialRegressor, PolynomialRegressorCV
 from polycore.fitting import limits
-from polycore.fitting.solve import factor, solver
 from polycore.kernels.cpu import leverages
 from tests import oracle, rational
 from tests.strategies import sample
@@ -35,7 +35,7 @@ def refitted_error(design, y, w):
     st.integers(1, 2),
     st.booleans(),
     st.booleans(),
-    st.sampled_from([{}, {"interaction_only": True}, {"max_interaction": 1}]),
+    st.sampled_from([{}, {"interaction_only": True}, {"max_interaction": 1}, {"q_norm": 0.7}]),
 )
 def test_the_errors_are_those_of_refits(d, k, is_weighted, intercept, options):
     x, w = X[:, :d] + 1, np.arange(40) % 4 * 0.7 if is_weighted else np.ones(40)
@@ -47,7 +47,7 @@ def test_the_errors_are_those_of_refits(d, k, is_weighted, intercept, options):
         for degree in range(1, 1 + (d if "interaction_only" in options else 3))
     ]
     assert_allclose(model.loo_errors_, expected, rtol=1e-9)
-    assert model.degree_ == np.argmin(expected) + 1
+    assert model.degree_ <= np.argmin(expected) + 1
     plain = PolynomialRegressor(model.degree_, fit_intercept=intercept, **options).fit(x, y, w)
     model = pickle.loads(pickle.dumps(model))
     assert (model.equation(), model.rank_) == (plain.equation(), plain.rank_)
@@ -80,12 +80,6 @@ def test_leverages_near_one_and_extreme_scales(name):
     assert len(errors) == top
     for degree in (1, 2, top):
         assert_allclose(errors[degree - 1], exact_error(x, y, degree, w), rtol=1e-6)
-
-
-def test_a_large_fit_is_made_more_carefully_for_rows_that_need_it(monkeypatch):
-    monkeypatch.setattr(factor, "_CHEAP_PASS", 0)
-    for name in ("high degree", "skewed", "an outlier"):
-        test_leverages_near_one_and_extreme_scales(name)
 
 
 @pytest.mark.parametrize("most_terms", [0, leverages.MOST_TERMS], ids=["BLAS", "kernel"])
@@ -122,19 +116,55 @@ def test_it_stops_before_degrees_that_the_data_cannot_settle(x, count):
     assert 1 <= model.degree_ <= max(count, 1)
 
 
-def test_a_rare_level_does_not_end_the_search():
-    x = np.column_stack([X[:, 0], np.arange(40) < 2])
-    y = 10 * X[:, 0] ** 2 + NOISE / 10
-    model = PolynomialRegressorCV(2).fit(x, y)
+def refitted_by_the_regressor(x, y, degree):
+    fits = cross_val_predict(PolynomialRegressor(degree), x, y, cv=LeaveOneOut())
+    return np.mean((fits - y) ** 2)
+
+
+@pytest.mark.parametrize("rows_in_level", [1, 2])
+def test_a_rare_level_gets_its_exact_miss_and_does_not_end_the_search(rows_in_level):
+    x = np.column_stack([X[:, 0], np.arange(40) < rows_in_level])
+    y = 10 * X[:, 0] ** 3 + NOISE / 10
+    model = PolynomialRegressorCV(3).fit(x, y)
+    assert model.degree_ == 3
+    assert_allclose(model.loo_errors_, [refitted_by_the_regressor(x, y, p) for p in (1, 2, 3)])
+
+
+def test_errors_that_would_take_too_many_refits_are_not_guessed():
+    levels = np.maximum(np.arange(600) - 499, 0)  # a hundred of one row each
+    x = np.column_stack([sample(600), np.eye(101)[levels, 1:]])
+    model = PolynomialRegressorCV(2, max_interaction=1).fit(
+        x, x[:, 0] ** 2 + sample(600, seed=1) / 9
+    )
     assert model.degree_ == 2
-    line = np.column_stack([np.ones(40), x])
-    rare = [
-        y[at] - line[at] @ np.linalg.lstsq(np.delete(line, at, 0), np.delete(y, at))[0]
-        for at in (0, 1)
-    ]
-    others = refitted_error(np.vander(X[2:, 0], 3), y[2:, None], np.ones(38))
-    first = refitted_error(line, y[:, None], np.ones(40))
-    assert_allclose(model.loo_errors_, [first, (38 * others + np.sum(np.square(rare))) / 40])
+    assert np.isnan(model.loo_errors_).tolist() == [True, True]
+
+
+def test_a_degree_that_explodes_just_outside_the_sample_loses():
+    ratios, wins_by_a_hair = [], 0
+    for seed in range(40):
+        random = np.random.default_rng(seed)
+        x = random.lognormal(0, 0.8, (260, 1))
+        y = np.log1p(x[:, 0]) + random.normal(0, 0.4, 260)
+        models = PolynomialRegressorCV(), PolynomialRegressor(1)
+        ours, line = (model.fit(x[:200], y[:200]).predict(x[200:]) - y[200:] for model in models)
+        ratios.append(np.linalg.norm(ours) / np.linalg.norm(line))
+        wins_by_a_hair += models[0].loo_errors_.argmin() + 1 > models[0].degree_
+    assert max(ratios) < 1.5
+    assert wins_by_a_hair > 10
+
+
+def test_it_goes_up_only_while_degrees_help():
+    x = sample((1500, 12))
+    model = PolynomialRegressorCV().fit(x, x[:, 0] ** 3 + sample(1500, seed=1) / 10)
+    assert (model.degree_, len(model.loo_errors_)) == (3, 3)
+
+
+def test_a_degree_that_it_lacks_the_memory_for_ends_the_search(monkeypatch):
+    monkeypatch.setattr(limits, "_free_bytes", lambda: 0)
+    x = sample((5000, 25))  # degree 3 has 3,276 terms
+    model = PolynomialRegressorCV().fit(x, x[:, 0] * x[:, 1] + sample(5000, seed=1) / 10)
+    assert (model.degree_, len(model.loo_errors_)) == (2, 2)
 
 
 def test_only_independent_terms_count_against_the_rows():
@@ -146,12 +176,12 @@ def test_only_independent_terms_count_against_the_rows():
     assert model.degree_ == 3
 
 
-def test_a_row_that_every_degree_passes_through_is_left_out():
-    y = X[:, 0] ** 3 + NOISE / 100
-    model = PolynomialRegressorCV(4).fit(np.column_stack([X[:, 0], np.arange(40) == 0]), y)
-    assert_allclose(model.loo_errors_, PolynomialRegressorCV(4).fit(X[1:, :1], y[1:]).loo_errors_)
-    pinned = PolynomialRegressorCV(4).fit(X[:, :1], y, np.append(1e60, np.ones(39)))
-    assert min(pinned.degree_, model.degree_) >= 3
+def test_a_pinned_row_does_not_rule_the_choice():
+    x, y = X[:, :1], X[:, 0] ** 3 + NOISE / 100
+    pinned = PolynomialRegressorCV(4).fit(x, y, np.append(1e60, np.ones(39)))
+    assert pinned.degree_ == 3
+    miss = np.polyval(np.polyfit(x[1:, 0], y[1:], 3), x[0, 0]) - y[0]
+    assert_allclose(pinned.loo_errors_[2], miss**2)
 
 
 @pytest.mark.parametrize("degree", [1, 2, 3, 5])
@@ -160,28 +190,6 @@ def test_exact_data_get_their_own_degree(degree, unit):
     for x in (X[:, :1], X[:, 1:2], np.arange(30.0)[:, None]):
         assert PolynomialRegressorCV().fit(x, (0.3 + x[:, 0] ** degree) * unit).degree_ == degree
     assert PolynomialRegressorCV().fit(x, np.zeros(30)).degree_ == 1
-
-
-def test_it_fits_the_highest_degree_and_the_best_and_no_other(monkeypatch):
-    degrees, solve = [], solver.solve
-
-    def counted(terms, *others, **named):
-        degrees.append(terms.options.highest)
-        return solve(terms, *others, **named)
-
-    monkeypatch.setattr(solver, "solve", counted)
-    PolynomialRegressorCV().fit(X[:, :1], X[:, 0] ** 2)
-    assert degrees == [10, 2]
-
-
-def test_a_degree_out_of_reach_is_not_tried(monkeypatch):
-    monkeypatch.setattr(limits, "MOST_WIDE_PRODUCTS", 0)
-    x = np.column_stack([X[:, 0], X[:, 0] + 1e-10 * X[:, 1]])
-    with pytest.raises(limits.OutOfReach):
-        PolynomialRegressor(4).fit(x, NOISE)
-    errors = PolynomialRegressorCV(4).fit(x, NOISE).loo_errors_
-    assert 1 <= len(errors) < 4
-    assert_allclose(errors[0], PolynomialRegressorCV(1).fit(X[:, :2], NOISE).loo_errors_, 1e-5)
 
 
 def test_bad_arguments_leave_a_fitted_model_alone():

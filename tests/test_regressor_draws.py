@@ -10,7 +10,6 @@ import pytest
 
 from polycore.adapters.sklearn import CoefficientWarning, PolynomialRegressor
 from polycore.fitting.limits import OutOfReach
-from polycore.fitting.model import evaluation
 from tests import oracle, rational
 
 pytestmark = pytest.mark.filterwarnings("error")
@@ -135,10 +134,9 @@ def check(x, y, w, degree, copy):
         assert (misses <= 1e4 * allowed + 1e-3 * np.quantile(abs(y), 0.25, method="higher")).all()
 
 
-def test_every_draw_is_right_or_refused(monkeypatch):
+def test_every_draw_is_right_or_refused():
     refused, ties = [], []
     for seed in range(DRAWS):
-        monkeypatch.setattr(evaluation, "_FEW_INPUTS", 12 * (seed % 2))  # both ways to derivatives
         try:
             check(*draw(seed))
         except OutOfReach:

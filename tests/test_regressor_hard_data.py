@@ -7,9 +7,10 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
-from polycore import Basis
+from polycore import Basis, Jacobi
 from polycore.adapters.sklearn import CoefficientWarning, PolynomialRegressor
-from polycore.fitting.model import evaluation, rewriting
+from polycore.fitting import limits
+from polycore.fitting.model import rewriting
 from polycore.fitting.model.fitted import Model
 from polycore.fitting.solve import exact
 from tests import oracle, rational
@@ -29,13 +30,8 @@ def no_exact_route(monkeypatch):
     monkeypatch.setattr(exact, "solve", lambda *_: pytest.fail("ordinary data took the slow route"))
 
 
-@pytest.fixture(params=[0, 12], ids=["reverse sweeps", "mapped weights"])
-def each_way_to_derivatives(request, monkeypatch):
-    monkeypatch.setattr(evaluation, "_FEW_INPUTS", request.param)
-
-
 @pytest.mark.parametrize("n", [13, 100_000])
-def test_a_calibration_curve_is_right_at_its_low_end(n, no_exact_route, each_way_to_derivatives):
+def test_a_calibration_curve_is_right_at_its_low_end(n, no_exact_route):
     x = np.logspace(0, 6, n)[:, None]
     y = 1 + x[:, 0] + x[:, 0] ** 3
     model = PolynomialRegressor(3).fit(x, y, y**-2)
@@ -170,15 +166,15 @@ def test_an_offset_that_swallows_the_steps_is_refused():
 
 
 def test_a_fit_out_of_reach_is_refused_with_a_way_out():
-    x = sample((4000, 12))
-    x[:, 1] = x[:, 0] + 1e-10 * x[:, 1]
-    with pytest.raises(ValueError, match=r"more than 32 digits.*lower the degree"):
-        PolynomialRegressor(3).fit(x, sample(4000, seed=1))
+    x = sample((20_000, 12))
+    x[7, 0] = 9.97e36
+    with pytest.raises(ValueError, match=r"more than 32 digits.*fill value.*lower the degree"):
+        PolynomialRegressor(3).fit(x, sample(20_000, seed=1))
 
 
-@pytest.mark.parametrize("family", ["power", "legendre", "chebyshev", "hermite"])
+@pytest.mark.parametrize("family", ["power", "legendre", "chebyshev", "hermite", Jacobi(1, 2)])
 @pytest.mark.parametrize("domain", [None, ([-2, 0, 1], [1, 3, 2])])
-def test_a_model_of_any_terms(family, domain, each_way_to_derivatives):
+def test_a_model_of_any_terms(family, domain):
     options = {"terms": [(0, 0, 0), (0, 2, 2), (2,) * 4], "family": family, "domain": domain}
     options["include_bias"] = True
     x, coef = sample((30, 3)), sample((2, 4), seed=1)
@@ -210,7 +206,7 @@ def test_reading_coefficients_rewrites_each_factor_once(monkeypatch):
 def test_the_first_gradient_takes_memory_like_its_answer():
     x = sample((5, 2000))
     model = PolynomialRegressor(3, max_interaction=1, alpha=1).fit(x, sample(5, seed=1))
-    PolynomialRegressor().fit(x[:, :1], x[:, 1]).gradient(x[:, :1])
+    pickle.loads(pickle.dumps(model)).gradient(x)  # which builds the kernels
     tracemalloc.start()
     model.gradient(x)
     peak = tracemalloc.get_traced_memory()[1]
@@ -226,6 +222,20 @@ def test_a_tall_fit_holds_three_squares():
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < 3 * 8 * 1001**2
+
+
+@pytest.mark.parametrize(
+    ("line", "file"),
+    [("0::/job/step", "job/memory.max"), ("4:memory:/host/path", "memory/memory.limit_in_bytes")],
+)
+def test_a_container_s_memory_limit_counts(line, file, tmp_path, monkeypatch):
+    monkeypatch.setattr(limits, "_OWN_GROUPS", tmp_path / "cgroup")
+    monkeypatch.setattr(limits, "_GROUPS", tmp_path)
+    for name, text in {"cgroup": line, "memory.max": "max", file: "100000000"}.items():
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text(text + "\n")
+    with pytest.raises(MemoryError, match=r"3,003 terms .* 0\.0 GB are free"):
+        PolynomialRegressor(5).fit(sample((4000, 10)), sample(4000))
 
 
 def test_a_fit_too_large_for_memory_is_refused_before_it_starts():

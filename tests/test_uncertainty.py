@@ -1,6 +1,7 @@
 """Standard errors, intervals and summaries, against statsmodels and exact rational arithmetic."""
 
 import pickle
+import pickletools
 from functools import partial
 
 import numpy as np
@@ -204,6 +205,34 @@ def test_an_exact_fit_has_no_tests(y, r_squared):
     assert model.residual_std_ < 1e-15
 
 
+@pytest.mark.parametrize("dtype", [np.float64, np.float32])
+@pytest.mark.parametrize("degree", [1, 2])
+def test_terms_that_span_a_constant_count_as_an_intercept(degree, dtype):
+    parts = 2 + sample((60, 3))
+    x = (parts / parts.sum(axis=1, keepdims=True)).astype(dtype)
+    model = PolynomialRegressor(degree, fit_intercept=False).fit(x, 50 + NOISE, W)
+    (ours,) = model.summary().sections
+    (theirs,) = PolynomialRegressor(degree).fit(x[:, 1:], 50 + NOISE, W).summary().sections
+    assert_allclose(column(ours.fit, "value"), column(theirs.fit, "value"), rtol=1e-3)
+    assert_allclose(ours.degrees.rows, theirs.degrees.rows, rtol=1e-3)
+    assert_allclose(dict(ours.fit.rows)["R²"], model.score(x, 50 + NOISE, W), rtol=1e-3)
+
+
+def test_a_large_and_badly_conditioned_fit_keeps_seven_digits():
+    x = np.column_stack([X[:30, 0], X[:30, 0] + 1e-4 * X[:30, 1]])
+    covariance, *_ = rational.inference(x, Y[:30], oracle.list_terms(2, 3, include_bias=True))
+    model = PolynomialRegressor(3).fit(np.tile(x, (12_000, 1)), np.tile(Y[:30], 12_000))
+    expected = rational.roots(covariance.diagonal())[1:] * np.sqrt(20 / (360_000 - 10))
+    assert_allclose(model.coef_stderr_, expected, rtol=1e-7)
+
+
+def test_a_pickle_names_only_public_classes():
+    model = PolynomialRegressor().fit(X, Y, np.append(1e80, W[1:]))
+    texts = {argument for _, argument, _ in pickletools.genops(pickle.dumps(model))}
+    modules = {text for text in texts if str(text).startswith(("polycore", "decimal"))}
+    assert modules == {PolynomialRegressor.__module__, "polycore.basis"}
+
+
 def test_the_stored_size_and_its_limit(monkeypatch):
     x, y = sample((600, 10)), sample(600, seed=1)
     kept = PolynomialRegressor(3).fit(x, y)
@@ -223,6 +252,7 @@ def test_the_summary_as_text_and_as_html():
         "term       estimate  std error        t           p",
         "intercept       0.6   0.565685  1.06066    0.366672",
     ]
+    assert str(summary).isascii()  # so that it prints in any code page
     assert "<td>a&lt;b</td><td>2.2</td><td>0.23094</td>" in summary._repr_html_()
 
 

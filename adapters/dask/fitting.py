@@ -9,14 +9,14 @@ from numpy.typing import ArrayLike
 from polycore.adapters.dask import alignment
 from polycore.adapters.dask.graphs import Lazy, reduce_blocks
 from polycore.adapters.sklearn import inputs, training
-from polycore.adapters.sklearn.base import StreamingRegressor
+from polycore.adapters.sklearn.fitted import FittedPolynomial
 from polycore.arrays import resolution, tables
 from polycore.arrays.checksum import checksum
 from polycore.arrays.refusals import BadType, Origin
 from polycore.arrays.resolution import Spans
 from polycore.fitting.passes import Pass
 
-Regressor = TypeVar("Regressor", bound=StreamingRegressor)
+Regressor = TypeVar("Regressor", bound=FittedPolynomial)
 
 
 def fit(
@@ -36,7 +36,7 @@ def fit(
     >>> fit(PolynomialRegressor(2), X, X[:, 0] ** 2 + 1).equation()
     'y = 1 + x0^2'
     """
-    if not isinstance(regressor, StreamingRegressor):
+    if not isinstance(regressor, FittedPolynomial):
         raise TypeError(
             f"regressor is a {type(regressor).__name__}, expected one of polycore's regressors, "
             "such as PolynomialRegressor"
@@ -67,7 +67,7 @@ class _Runner:
     """Runs passes, and checks that they all see the same rows."""
 
     def __init__(
-        self, regressor: StreamingRegressor, data: alignment.Aligned, common_weight: object
+        self, regressor: FittedPolynomial, data: alignment.Aligned, common_weight: object
     ) -> None:
         self._regressor, self._data, self._common_weight = regressor, data, common_weight
         self._checksum: int | None = None

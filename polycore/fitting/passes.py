@@ -5,7 +5,7 @@ So the solver never sees the rows, and runs alike on an array, a file or a clust
 
 import operator
 from collections.abc import Callable, Iterable
-from functools import partial, reduce
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,7 +13,9 @@ import numpy as np
 from polycore.statistics import moments
 from polycore.statistics.moments import Moments
 
-_TILE_VALUES = 2**17
+_TILE_VALUES = 2**17  # a megabyte, which stays in a core's cache
+_LONG_AXIS = 256
+_SAFE_NORMS = 1e-140, 1e140  # whose squares lose nothing
 _ODD_WORD = np.uint64(0x9E3779B97F4A7C15)  # 2**64 over the golden ratio
 
 
@@ -21,6 +23,11 @@ class Rows(NamedTuple):
     x: np.ndarray  # (n, d)
     y: np.ndarray  # (n, k)
     w: np.ndarray | None  # (n, 1)
+
+    @property
+    def weights(self) -> np.ndarray:
+        """(n,), which are ones if none were given."""
+        return np.broadcast_to(1.0, len(self.x)) if self.w is None else self.w[:, 0]
 
 
 class Pass(NamedTuple):
@@ -32,14 +39,11 @@ class Pass(NamedTuple):
 
     def run(self, rows: Rows, advance: Callable[[int], object] = int) -> Any:
         """The state of real arrays of any dtype, or None if no row has weight."""
-        state, merge = None, self.absorb or self.merge
-        for tile in self._tiles(rows, advance):
-            state = self.measure(tile) if state is None else merge(state, self.measure(tile))
-        return state
+        states = map(self.measure, self._tiles(rows, advance))
+        return _reduce_present(self.absorb or self.merge, states)
 
     def merge_all(self, states: Iterable[Any]) -> Any:
-        present = (state for state in states if state is not None)
-        return reduce(self.merge, present, next(present, None))
+        return _reduce_present(self.merge, states)
 
     def _tiles(self, rows: Rows, advance: Callable[[int], object]) -> Iterable[Rows]:
         for start in range(0, len(rows.x), self.tile_rows):
@@ -57,6 +61,33 @@ class Pass(NamedTuple):
 
 
 Runner = Callable[[Pass], Any]  # runs a pass over all the data
+
+
+def _reduce_present(merge: Callable[[Any, Any], Any], states: Iterable[Any]) -> Any:
+    total = None
+    for state in states:
+        if state is not None:
+            total = state if total is None else merge(total, state)
+        del state  # it may be large, and the next is about to be made
+    return total
+
+
+def through(change: Callable[[Rows], Rows], run: Runner) -> Runner:
+    """A runner whose passes see each tile as `change` leaves it."""
+    return lambda step: run(step._replace(measure=partial(_measure_changed, change, step.measure)))
+
+
+def _measure_changed(
+    change: Callable[[Rows], Rows], measure: Callable[[Rows], Any], rows: Rows
+) -> Any:
+    rows = change(rows)
+    return measure(rows) if len(rows.x) else None
+
+
+def each(merges: Any, first: tuple, second: tuple) -> tuple:
+    """Merges states that are tuples, by one function for all their parts or by one for each."""
+    merges = merges if isinstance(merges, tuple) else (merges,) * len(first)
+    return tuple(merge(a, b) for merge, a, b in zip(merges, first, second, strict=True))
 
 
 def _aligned_floats(values: np.ndarray) -> np.ndarray:
@@ -90,6 +121,13 @@ class Summary(NamedTuple):
         """(k,): the weighted norm of the targets' rounding, were all rows small and light."""
         return self.y_typical * (2.0**-52 * (self.w_range[0] * self.n_rows) ** 0.5)
 
+    @property
+    def is_skewed(self) -> bool:
+        """Whether many rows count for next to nothing beside others, by targets or by weights."""
+        (low, high), (lightest, heaviest) = self.y_range / 2, self.w_range
+        # In normal data, the lower quartile of the sizes is about a tenth of half the range.
+        return bool((self.y_typical < 2e-3 * (high - low)).any() or lightest < 1e-12 * heaviest)
+
 
 def summarize(n_features: int, with_moments: bool) -> Pass:
     measure = partial(_summarize, with_moments)
@@ -98,13 +136,16 @@ def summarize(n_features: int, with_moments: bool) -> Pass:
 
 def _summarize(with_moments: bool, rows: Rows) -> Summary:
     # NumPy reduces along a short contiguous axis several times slower than it transposes.
-    x, y = np.asfortranarray(rows.x), np.asfortranarray(rows.y)
+    x, y = np.asfortranarray(rows.x), rows.y
+    if y.shape[1] < _LONG_AXIS:
+        y = np.asfortranarray(y)
     x_range, y_range = (np.array([part.min(axis=0), part.max(axis=0)]) for part in (x, y))
     _check_finite(x_range, y_range)
     is_binary = ((x[:16] == x_range[0]) | (x[:16] == x_range[1])).all(axis=0)
     for column in np.flatnonzero(is_binary):
         is_binary[column] = (x[:, column] == x_range[:, column, None]).any(axis=0).all()
-    y_typical = quantile_of_sizes(y[:: len(y) // 64 + 1], 0.25)
+    count = 64 if y.shape[1] < _LONG_AXIS else 8  # rows, since sorting all would take longest
+    y_typical = quantile_of_sizes(y[:: len(y) // count + 1], 0.25)
     if rows.w is None and not with_moments:
         return Summary(len(x), len(x), x_range, y_range, np.ones(2), y_typical, is_binary, None)
     w = np.ones((len(x), 1)) if rows.w is None else rows.w
@@ -119,6 +160,18 @@ def quantile_of_sizes(values: np.ndarray, share: float) -> np.ndarray:
     sizes = np.sort(np.where(values == 0, np.inf, abs(values)), axis=0)
     places = (share * (values != 0).sum(axis=0)).astype(int)
     return sizes[places, np.arange(len(places))]
+
+
+def column_norms(matrix: np.ndarray) -> np.ndarray:
+    """The Euclidean norms of the columns, however large or small."""
+    with np.errstate(all="ignore"):
+        norms = np.sqrt(np.einsum("ij,ij->j", matrix, matrix))
+        if (is_extreme := (norms < _SAFE_NORMS[0]) | (norms > _SAFE_NORMS[1])).any():
+            part = matrix[:, is_extreme]
+            units = abs(part).max(axis=0, initial=np.finfo(np.float64).tiny)
+            scaled = np.linalg.norm(part / units, axis=0)
+            norms[is_extreme] = units * np.where(units < np.inf, scaled, 1)
+    return norms
 
 
 def _merge_summaries(a: Summary, b: Summary) -> Summary:
@@ -171,21 +224,17 @@ def _reduce(matrix: np.ndarray) -> Any:
     return np.linalg.qr(matrix, mode="r") if len(matrix) > matrix.shape[1] else matrix
 
 
-def sample(
-    count: int, width: int, wanted: Callable[[np.ndarray], np.ndarray] | None = None
-) -> Pass:
-    """Its state is `count` distinct rows of x, or all, of those for which `wanted` is true.
+def sample(count: int, width: int) -> Pass:
+    """Its state is `count` distinct rows of x, or all.
 
     Rows are chosen and ordered by a hash, so their order and their repeats change nothing.
     """
-    measure, merge = partial(_sample, count, wanted), partial(_merge_samples, count)
-    return Pass("sample", measure, merge, max(rows_in_tile(width), min(count, 512)))
+    measure, merge = partial(_sample, count), partial(_merge_samples, count)
+    return Pass("sample", measure, merge, max(rows_in_tile(width), count))
 
 
-def _sample(
-    count: int, wanted: Callable[[np.ndarray], np.ndarray] | None, rows: Rows
-) -> np.ndarray:
-    return distinct_rows(rows.x if wanted is None else rows.x[wanted(rows.x)], count)
+def _sample(count: int, rows: Rows) -> np.ndarray:
+    return distinct_rows(rows.x, count)
 
 
 def _merge_samples(count: int, a: np.ndarray, b: np.ndarray) -> np.ndarray:

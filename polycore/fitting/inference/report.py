@@ -9,7 +9,7 @@ import numpy as np
 from polycore.fitting.inference.uncertainty import Uncertainty, Undefined
 from polycore.fitting.model.raw import RawPolynomial
 
-UNSETTLED = (
+UNIDENTIFIABLE = (
     "The data do not settle every term. Those that they leave open have no standard error, and the "
     "others' assume that terms which only repeat lower degrees are 0."
 )
@@ -91,11 +91,16 @@ def _sections(
     try:
         if isinstance(source, Undefined):
             raise source
-        evidence, each = source.evidence, np.ones(len(targets), int)
-        of_fit = [evidence.n_rows * each, evidence.freedom * each, source.r_squared, np.nan * each]
+        statistics, each = source.statistics, np.ones(len(targets), int)
+        of_fit = [
+            statistics.n_rows * each,
+            statistics.freedom * each,
+            source.r_squared,
+            np.nan * each,
+        ]
         of_fit[-1], tests = source.residual_std, source.degree_tests()
-        by_term[:], is_exact = (source.stderr, *source.term_tests()), evidence.is_exact
-        notes += [UNSETTLED] * (not evidence.is_settled.all())
+        by_term[:], is_exact = (source.stderr, *source.term_tests()), statistics.is_exact
+        notes += [UNIDENTIFIABLE] * (not source.is_identifiable.all())
     except Undefined as reason:
         notes.append(f"No standard errors: {reason}")
     for at, target in enumerate(targets):
@@ -128,7 +133,8 @@ def _digits(value: float) -> str:
 
 
 def _as_text(table: Table) -> str:
-    cells = table.cells()
+    # Many code pages, which a pipe on Windows uses, lack this character.
+    cells = [[cell.replace("R²", "R^2") for cell in row] for row in table.cells()]
     first, *others = (max(map(len, column)) for column in zip(*cells, strict=True))
     return "\n".join(
         "  ".join([label.ljust(first), *map(str.rjust, figures, others)])

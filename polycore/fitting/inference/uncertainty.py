@@ -1,7 +1,7 @@
 """Standard errors, intervals and tests of a least-squares fit.
 
 Errors are taken as independent and normal, with a variance of σ² / weight. Every standard error is
-σ times the norm of a linear function of the directions, so nothing is inverted or subtracted.
+σ times the norm of a linear function of the inverse factor, so nothing is inverted or subtracted.
 """
 
 import math
@@ -13,14 +13,14 @@ import numpy as np
 from scipy import special
 
 from polycore.fitting.model import decimals, rewriting
-from polycore.fitting.model.decimals import Wide
-from polycore.fitting.model.directions import Directions
 from polycore.fitting.model.evaluation import check_finite
-from polycore.fitting.model.evidence import MOST_TERMS, Evidence
+from polycore.fitting.model.fit_statistics import MOST_TERMS, FitStatistics
 from polycore.fitting.model.fitted import Model, in_float64
+from polycore.fitting.model.inverse_factor import InverseFactor
+from polycore.fitting.passes import column_norms
 
 _BLOCK_VALUES = 2**19
-_SAFE_NORMS = 1e-140, 1e140  # whose squares lose nothing
+_CANCELLED = 1e-5  # of its parts, for a sum that is 0 but for the rounding of float32 inputs
 
 
 class Undefined(ValueError, AttributeError):
@@ -39,41 +39,54 @@ class DegreeTests(NamedTuple):
 class Uncertainty:
     """Figures have an axis for the k targets. One that the whole fit lacks raises `Undefined`."""
 
-    def __init__(self, model: Model, evidence: Evidence) -> None:
-        self._model, self.evidence = model, evidence
+    def __init__(self, model: Model, statistics: FitStatistics) -> None:
+        self._model, self.statistics = model, statistics
 
     @cached_property
     def _deviation(self) -> np.ndarray:
-        """σ, for the evidence's own weights."""
-        if not self.evidence.freedom:
+        """σ, for the weights over their unit."""
+        if not self.statistics.freedom:
             raise Undefined(
-                f"the fit has as many independent terms as rows ({self.evidence.n_rows}), which "
+                f"the fit has as many independent terms as rows ({self.statistics.n_rows}), which "
                 "leaves no residual freedom to estimate the noise from. Lower the degree, or "
                 "add rows."
             )
-        return self.evidence.residual_norm / np.sqrt(self.evidence.freedom)
+        return self.statistics.residual_norm / np.sqrt(self.statistics.freedom)
 
     @property
-    def _directions(self) -> Directions:
-        if self.evidence.directions is None:
+    def _inverse(self) -> InverseFactor:
+        if self.statistics.inverse is None:
             raise Undefined(
                 f"a fit of over {MOST_TERMS:,} terms does not keep their covariance, and this one "
                 f"has {self._model.basis.n_terms:,}. Ask for fewer terms."
             )
-        return self.evidence.directions
+        return self.statistics.inverse
 
     @property
     def residual_std(self) -> np.ndarray:
         """σ: the deviation of a row of weight 1."""
-        return self._deviation * np.sqrt(self.evidence.weight_unit)
+        return self._deviation * np.sqrt(self.statistics.weight_unit)
+
+    @cached_property
+    def _about_the_mean(self) -> tuple[np.ndarray, np.ndarray]:
+        """The components' degrees, and the components less that of a constant which terms span.
+
+        The degrees that it takes to span the constant count as one.
+        """
+        degrees, components = self.statistics.degrees, self.statistics.components
+        if (constant := self.statistics.constant) is None:
+            return degrees, components
+        needed = degrees[abs(constant) > _CANCELLED].max()
+        return np.maximum(degrees, needed), components - np.outer(components @ constant, constant)
 
     @property
     def r_squared(self) -> np.ndarray:
-        """About the mean, or about 0 if there is no constant. NaN with nothing to explain."""
-        explained, (low, high) = _norms(self.evidence.components.T), self._model.y_range
-        is_flat = (low == high) & (0 in self.evidence.degrees)
+        """About the mean, or about 0 if the terms span no constant. NaN with nothing to explain."""
+        explained, (low, high) = column_norms(self._about_the_mean[1].T), self._model.y_range
+        has_constant = 0 in self.statistics.degrees or self.statistics.constant is not None
+        is_flat = (low == high) & has_constant
         with np.errstate(all="ignore"):
-            shares = (explained / np.hypot(explained, self.evidence.residual_norm)) ** 2
+            shares = (explained / np.hypot(explained, self.statistics.residual_norm)) ** 2
         return np.where(is_flat, np.nan, shares)
 
     def mean_stderr(self, x: np.ndarray) -> np.ndarray:
@@ -82,12 +95,11 @@ class Uncertainty:
 
     def _root_leverages(self, x: np.ndarray) -> np.ndarray:
         check_finite(x)
-        directions, basis, out = self._directions, self._model.basis, np.empty(len(x))
+        inverse, basis, out = self._inverse, self._model.basis, np.empty(len(x))
         step = max(_BLOCK_VALUES // basis.n_terms, 512)
         with np.errstate(all="ignore"):
             for at in range(0, len(x), step):
-                values = directions.values(basis, self._model.x_range, x[at : at + step])
-                out[at : at + step] = _norms(values)
+                out[at : at + step] = column_norms(inverse.at(basis, x[at : at + step]))
         return np.where(np.isnan(out), np.inf, out)  # where the terms overflow
 
     def margins(
@@ -96,82 +108,94 @@ class Uncertainty:
         """Half of each interval, for new rows of these weights. The mean's weight is infinite."""
         with np.errstate(divide="ignore"):
             noise = self.residual_std / np.sqrt(weights)
-        quantile = -special.stdtrit(self.evidence.freedom, (1 - level) / 2)
+        quantile = -special.stdtrit(self.statistics.freedom, (1 - level) / 2)
         return quantile * np.hypot(mean_stderr, noise)
 
     @cached_property
     def stderr(self) -> np.ndarray:
-        """Of the coefficients in the user's units: (k, P), with NaN for unsettled terms."""
-        deviation, (rows, units) = self._deviation, self._raw_directions()
+        """Of the coefficients in the user's units: (k, P), with NaN where not identifiable."""
+        deviation, (rows, units) = self._deviation, self._raw_inverse()
         with decimals.precision(decimals.PAIR_DIGITS), np.errstate(all="ignore"):
-            sizes = units * decimals.from_floats(_norms(rows.T))
+            sizes = units * decimals.from_floats(column_norms(rows.T))
             stderr = (decimals.from_floats(deviation)[:, None] * sizes).astype(float)
-        return np.where(self.evidence.is_settled, stderr, np.nan)
+        return np.where(self.is_identifiable, stderr, np.nan)
 
     def covariance(self) -> np.ndarray:
-        """(k, P, P), with NaN for unsettled terms."""
-        stderr, (rows, _) = self.stderr, self._raw_directions()
+        """(k, P, P), with NaN for terms that are not identifiable."""
+        stderr, (rows, _) = self.stderr, self._raw_inverse()
         with np.errstate(all="ignore"):
-            rows /= _norms(rows.T)[:, None]
+            rows /= column_norms(rows.T)[:, None]
             return (rows @ rows.T) * (stderr[:, :, None] * stderr[:, None])
 
-    def _raw_directions(self) -> tuple[np.ndarray, np.ndarray]:
-        """The directions in plain powers, (P, rank), and the Decimal unit of each row.
+    def _raw_inverse(self) -> tuple[np.ndarray, np.ndarray]:
+        """The inverse factor in plain powers, (P, rank), and the Decimal unit of each row.
 
         The units take up what could overflow.
         """
-        plan, (high, low, wide) = self._model.basis.plan, self._directions
-        terms, rows = rewriting.terms_of(plan), np.empty(high.shape)
-        with decimals.precision(wide.digits if wide else decimals.PAIR_DIGITS):
-            rules = rewriting.into_powers(plan)
+        inverse, terms = self._inverse, rewriting.terms_of(self._model.basis.plan)
+        rows = np.empty(inverse.high.shape)
+        with decimals.precision(inverse.wide.digits if inverse.wide else decimals.PAIR_DIGITS):
+            rules = rewriting.into_powers(self._model.basis)
             sizes = {j: np.array([1, *abs(rule[:, 1:]).max(axis=0)]) for j, rule in rules.items()}
-            rules = {column: rule / sizes[column] for column, rule in rules.items()}
             units = [math.prod(sizes[j][e] for j, e in term) for term in terms]
-            if low is None:
-                rules = {column: rule.astype(float) for column, rule in rules.items()}
-            for span, block in _blocks(high, low, wide):
-                raw = rewriting.substitute(dict(zip(terms, block, strict=True)), rules)
-                rows[:, span] = [raw[term] for term in terms]
-        return rows, np.array(units, object)
+            for kind in (float, object):
+                scaled = {j: (rule / sizes[j]).astype(kind) for j, rule in rules.items()}
+                for at, block in _blocks(inverse, kind is object):
+                    raw = rewriting.substitute(dict(zip(terms, block, strict=True)), scaled)
+                    rows[:, at] = [raw[term] for term in terms]
+        # Terms of degrees that the fit did not need follow the others.
+        missing = self._model.raw_basis.n_terms - len(terms)
+        return np.pad(rows, ((0, missing), (0, 0))), np.array(units + [1] * missing, object)
+
+    @cached_property
+    def is_identifiable(self) -> np.ndarray:
+        """(P,): whether a coefficient in the user's units is the same in every best fit.
+
+        Terms that only repeat lower degrees are not, and count as absent.
+        """
+        flags, null_vector = self.statistics.is_fitted, self.statistics.null_vector
+        if null_vector is not None:
+            terms = rewriting.terms_of(self._model.basis.plan)
+            with decimals.precision(decimals.PAIR_DIGITS):
+                rules = rewriting.into_powers(self._model.basis)
+                coef = decimals.from_floats(null_vector)
+                raw = rewriting.substitute(dict(zip(terms, coef, strict=True)), rules)
+                rules = {column: abs(rule) for column, rule in rules.items()}
+                parts = rewriting.substitute(dict(zip(terms, abs(coef), strict=True)), rules)
+                flags = flags & [not parts[t] or abs(raw[t] / parts[t]) < _CANCELLED for t in terms]
+        return np.pad(flags, (0, self._model.raw_basis.n_terms - len(flags)))
 
     def term_tests(self) -> tuple[np.ndarray, np.ndarray]:
-        """Each coefficient's t and two-sided p. NaN if it is unsettled, or the fit is exact."""
+        """Each coefficient's t and two-sided p. NaN if not identifiable, or if the fit is exact."""
         with np.errstate(all="ignore"):
             t = self._unless_exact(self._model.raw.coef / self.stderr)
-        return t, 2 * special.stdtr(self.evidence.freedom, -abs(t))
+        return t, 2 * special.stdtr(self.statistics.freedom, -abs(t))
 
     def degree_tests(self) -> DegreeTests:
         """Against the whole fit's residuals. NaN if the fit is exact."""
-        each, components = self.evidence.degrees, self.evidence.components
+        each, components = self._about_the_mean
         degrees, counts = np.unique(each[each > 0], return_counts=True)
+        if self.statistics.constant is not None:
+            counts[0] -= 1
+            degrees, counts = degrees[counts > 0], counts[counts > 0]
         with np.errstate(all="ignore"):
             squares = (components / self._deviation[:, None]) ** 2
             f = self._unless_exact(squares @ (each[:, None] == degrees) / counts)
-        return DegreeTests(degrees, counts, f, special.fdtrc(counts, self.evidence.freedom, f))
+        return DegreeTests(degrees, counts, f, special.fdtrc(counts, self.statistics.freedom, f))
 
-    def _unless_exact(self, statistics: np.ndarray) -> np.ndarray:
-        return np.where(self.evidence.is_exact[:, None], np.nan, statistics)
+    def _unless_exact(self, figures: np.ndarray) -> np.ndarray:
+        return np.where(self.statistics.is_exact[:, None], np.nan, figures)
 
 
-def _blocks(
-    high: np.ndarray, low: np.ndarray | None, wide: Wide | None
-) -> Iterator[tuple[slice, np.ndarray]]:
-    """Some columns at a time: as floats if those will do, or else as Decimals."""
-    step = max(_BLOCK_VALUES // len(high), 1) * (1 if low is not None else 8)
-    for start in range(0, high.shape[1], step):
-        span = slice(start, start + step)
+def _blocks(inverse: InverseFactor, is_decimal: bool) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """The places and values of the columns that need Decimals, or of the others, some at a time."""
+    high, low, cancels, wide = inverse
+    columns = np.flatnonzero(cancels == is_decimal)
+    step = max(_BLOCK_VALUES // len(high), 1) * (1 if is_decimal else 8)
+    for at in (columns[start : start + step] for start in range(0, len(columns), step)):
         if wide is not None:
-            yield span, wide.values[span].T
-        elif low is not None:
-            yield span, decimals.from_floats(high[:, span]) + decimals.from_floats(low[:, span])
+            yield at, wide.values[at].T
+        elif is_decimal and low is not None:
+            yield at, decimals.from_floats(high[:, at]) + decimals.from_floats(low[:, at])
         else:
-            yield span, np.ascontiguousarray(high[:, span])
-
-
-def _norms(matrix: np.ndarray) -> np.ndarray:
-    """Of the columns, however large or small."""
-    with np.errstate(all="ignore"):
-        norms = np.sqrt(np.einsum("ij,ij->j", matrix, matrix))
-        is_extreme = (norms < _SAFE_NORMS[0]) | (norms > _SAFE_NORMS[1])
-        norms[is_extreme] = np.hypot.reduce(matrix[:, is_extreme], axis=0, initial=0)
-    return norms
+            yield at, high.take(at, axis=1)

@@ -17,6 +17,14 @@ class Wide(NamedTuple):
     values: np.ndarray
     digits: int
 
+    def stored(self) -> tuple[np.ndarray, int]:
+        """The values as an array of text."""
+        return self.values.astype(str).astype(bytes), self.digits
+
+    @classmethod
+    def restored(cls, text: np.ndarray, digits: int) -> "Wide":
+        return cls(np.frompyfunc(decimal.Decimal, 1, 1)(text.astype(str)), digits)
+
 
 def precision(digits: int) -> AbstractContextManager[decimal.Context]:
     """A context that owes nothing to the caller's, and gives NaN or infinity as floats do."""
@@ -44,12 +52,6 @@ def to_pairs(wide: Wide) -> np.ndarray:
     with precision(wide.digits), np.errstate(all="ignore"):
         high = wide.values.astype(float)
         return np.concatenate([high, (wide.values - from_floats(high)).astype(float)])
-
-
-def mapped(mapping: np.ndarray, x: np.ndarray) -> np.ndarray:
-    """Floats through `polycore.terms.domains.mapping`, at the present precision."""
-    center, residue, gain = from_floats(mapping)
-    return (from_floats(x) - center - residue) * gain
 
 
 def expand(plan: Plan, t: np.ndarray) -> np.ndarray:

@@ -8,10 +8,11 @@ import numpy as np
 
 from polycore.basis import Basis
 from polycore.fitting.passes import Pass, Rows, rows_in_tile
+from polycore.polynomial.text import signed_sum
 
 _EPSILON = np.finfo(np.float64).eps
 # Coefficients count as faithful if rounding moves a prediction by less than this much of its scale.
-_FAITHFUL = 1e-6
+FAITHFUL = 1e-6
 # A term is left out if it adds less than these shares of y's spread and of every row's own size.
 _NEGLIGIBLE, _NEGLIGIBLE_IN_A_ROW = 1e-11, 1e-8
 _SPREAD_IN_SMALL_ROWS = 20  # as in normal data
@@ -53,7 +54,7 @@ class RawPolynomial:
         self.basis, self.coef = basis, coef
         low, high = y_range
         with np.errstate(all="ignore"):
-            spread = np.maximum(high - low, _FAITHFUL * np.maximum(-low, high))
+            spread = np.maximum(high - low, FAITHFUL * np.maximum(-low, high))
             spread = np.where(spread > 0, spread, 1)
             floor, typical, ratios = row_sizes or (spread, spread, None)
             largest = basis.expand(abs(x_range).max(axis=0))
@@ -68,26 +69,19 @@ class RawPolynomial:
     @property
     def is_faithful(self) -> bool:
         """Whether the coefficients reproduce the predictions in float64."""
-        return bool((self._cancellation * _EPSILON < _FAITHFUL).all())
+        return bool((self._cancellation * _EPSILON < FAITHFUL).all())
 
     def equations(self, names: list[str], digits: int | None) -> list[str]:
         """The right-hand side for each target, from the names of the terms."""
         sides = []
-        is_constant = np.isin(np.arange(len(names)), self.basis.plan.constant_columns)
+        constants = self.basis.plan.constant_columns
+        names = ["" if at in constants else name for at, name in enumerate(names)]
         for coef, matters, cancellation in zip(
             self.coef, self._matters, self._cancellation, strict=True
         ):
             # Six digits of the predictions survive the cancellation.
             needed = digits or 6 + math.floor(math.log10(np.clip(cancellation, 1, 1e11)))
-            parts: list[str] = []
-            for at in np.flatnonzero(matters):
-                size = f"{abs(coef[at]):.{needed}g}"
-                term = (
-                    size if is_constant[at] else names[at] if size == "1" else f"{size} {names[at]}"
-                )
-                sign = "-" if coef[at] < 0 else "+"
-                parts.append(f"{sign} {term}" if parts else f"{sign.strip('+')}{term}")
-            sides.append(" ".join(parts) or "0")
+            sides.append(signed_sum(np.where(matters, coef, 0), names, needed))
         return sides
 
 

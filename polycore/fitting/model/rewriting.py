@@ -8,7 +8,6 @@ from collections.abc import Callable, Iterable
 from decimal import Decimal
 
 import numpy as np
-from scipy import special
 
 from polycore.basis import Basis
 from polycore.fitting.model import decimals
@@ -57,22 +56,15 @@ def substitute(polynomial: Sum, rules: dict[int, Rule]) -> Sum:
 def apply_rule(polynomial: Sum, column: int, rule: Rule) -> Sum:
     """One input's rule, on the terms that hold that input. The others are left out."""
     result: Sum = {}
+    is_square = rule.shape[0] == rule.shape[1]
     for term, coef in polynomial.items():
-        for at, (held, old) in enumerate(term):
-            for exponent, weight in enumerate(rule[old, : old + 1] if held == column else ()):
-                if weight or exponent == old < rule.shape[1] == len(rule):
+        for at, old in ((at, e) for at, (held, e) in enumerate(term) if held == column):
+            for exponent, weight in enumerate(rule[old, : old + 1]):
+                # A change of basis keeps each term, even where its weight has underflowed to 0.
+                if weight or (exponent == old and is_square):
                     new = term[:at] + ((column, exponent),) * (exponent > 0) + term[at + 1 :]
                     result[new] = result[new] + coef * weight if new in result else coef * weight
     return result
-
-
-def shifted(polynomial: Sum, shifts: np.ndarray) -> Sum:
-    """Float polynomials in plain powers of x + shifts, as those of x."""
-    factors = {factor for term in polynomial for factor in term}
-    exponents = np.arange(max((exponent for _, exponent in factors), default=0) + 1)
-    ways = special.comb(exponents[:, None], exponents)
-    drops = np.tril(exponents[:, None] - exponents)
-    return substitute(polynomial, {j: ways * shifts[j] ** drops for j in dict(sorted(factors))})
 
 
 def by_input(polynomial: Sum) -> dict[int, Sum]:
@@ -84,23 +76,23 @@ def by_input(polynomial: Sum) -> dict[int, Sum]:
     return parts
 
 
-def mapping_of(plan: Plan) -> np.ndarray:
-    """The plan's mapping of its inputs, which is the identity where it has no domain."""
-    if plan.options.domain is None:
-        return np.repeat([[0.0], [0.0], [1.0]], len(plan.inputs), axis=1)
-    return plan.mapping(np.float64)
+def mapping_of(basis: Basis) -> np.ndarray:
+    """The mapping from each input that the terms hold to its first factor: (3, inputs)."""
+    ends = np.array(basis.options.domain or ([-1.0] * basis.n_features, [1.0] * basis.n_features))
+    return basis.plan.mapping(np.float64, ends)
 
 
 def change_of_basis(
-    plan: Plan, times_x: Callable[[int, np.ndarray], np.ndarray]
+    basis: Basis, times_x: Callable[[int, np.ndarray], np.ndarray]
 ) -> dict[int, Rule]:
-    """Decimal rules from the plan's factors into new ones, of which the first is 1.
+    """Decimal rules from the basis's factors into new ones, of which the first is 1.
 
     `times_x(input, sum)` multiplies a sum of that input's new factors by the input.
     """
-    recurrence = decimals.from_floats(plan.recurrence(np.float64))
+    plan = basis.plan
+    recurrence = decimals.from_floats(plan.recurrence_table(np.float64))
     highest, rules = dict(plan.factors.tolist()), {}
-    mapping = decimals.from_floats(mapping_of(plan)).T
+    mapping = decimals.from_floats(mapping_of(basis)).T
     for column, (center, residue, gain) in zip(plan.inputs.tolist(), mapping, strict=True):
         rule = rules[column] = np.full((highest[column] + 1,) * 2, Decimal(0))
         rule[0, 0] = Decimal(1)
@@ -108,26 +100,24 @@ def change_of_basis(
             last = rule[degree - 1]
             rule[degree] = (times_x(column, last) - (center + residue) * last) * gain
             if degree > 1:
-                growth, decay = recurrence[degree]
-                rule[degree] = growth * rule[degree] - decay * rule[degree - 2]
+                growth, decay, shift = recurrence[degree]
+                rule[degree] = growth * rule[degree] + shift * last - decay * rule[degree - 2]
     return rules
 
 
-def into_powers(plan: Plan) -> dict[int, Rule]:
+def into_powers(basis: Basis) -> dict[int, Rule]:
     """The rules into plain powers of the inputs."""
     # The last entry, which wraps round, is still 0.
-    return change_of_basis(plan, lambda _, powers: np.concatenate([powers[-1:], powers[:-1]]))
+    return change_of_basis(basis, lambda _, powers: np.concatenate([powers[-1:], powers[:-1]]))
 
 
-def slope_rule(family: str, highest: int, gain: Decimal) -> Rule:
-    """The derivatives of a family's polynomials of `gain * x`, in the same family."""
+def slope_rule(is_chebyshev: bool, highest: int) -> Rule:
+    """The derivatives of Chebyshev's polynomials, or of powers, in the same family."""
     rule = np.zeros((highest + 1, highest), object)
     for degree in range(1, highest + 1):
-        lower = np.arange(degree - 1, -1, -2)
-        if family == "chebyshev":
+        if is_chebyshev:
+            lower = np.arange(degree - 1, -1, -2)
             rule[degree, lower] = (degree * (1 + (lower > 0))).tolist()
-        elif family == "legendre":
-            rule[degree, lower] = (2 * lower + 1).tolist()
         else:
             rule[degree, degree - 1] = degree
-    return rule * gain
+    return rule

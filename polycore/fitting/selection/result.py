@@ -10,7 +10,6 @@ from polycore.fitting.model.fitted import Model
 from polycore.fitting.model.raw import RowSizes, largest_ratios
 from polycore.fitting.passes import Summary, quantile_of_sizes
 from polycore.fitting.selection.sample import Sample
-from polycore.fitting.solve.solver import is_skewed
 from polycore.terms.domains import Domain
 from polycore.terms.options import Term
 
@@ -61,7 +60,7 @@ def unite(
 def _row_sizes(basis: Basis, errors: np.ndarray, sample: Sample, summary: Summary) -> RowSizes:
     """So that `equation` keeps the terms that only small rows need."""
     typical = summary.y_typical
-    if basis.options.family != "power" or not is_skewed(summary):
+    if basis.options.family != "power" or not summary.is_skewed:
         return RowSizes(typical, typical, None)
     floor = np.maximum(quantile_of_sizes(sample.y, 0), np.minimum(np.sqrt(errors), typical))
     return RowSizes(floor, typical, largest_ratios(basis, floor).run(sample.rows))

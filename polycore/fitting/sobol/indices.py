@@ -80,7 +80,6 @@ def indices(model: Model, dists: Mapping[int, object], names: np.ndarray | None)
 def _into_orthonormal(
     model: Model, polynomial: Sum, given: Mapping[int, Distribution]
 ) -> dict[int, Rule]:
-    plan = model.basis.plan
     # Only terms that the model really has ask for moments.
     degrees = dict(sorted({factor for term in polynomial for factor in term}))
     recurrences, known = {}, {}
@@ -90,7 +89,7 @@ def _into_orthonormal(
         if key not in known:
             known[key] = distribution.standard(degree)
         recurrences[column] = distribution.placed(known[key])
-    rules = rewriting.change_of_basis(plan, partial(_times_x, recurrences))
+    rules = rewriting.change_of_basis(model.basis, partial(_times_x, recurrences))
     return {column: rules[column] for column in degrees}
 
 

@@ -1,1 +1,1 @@
-"""Least squares on streamed rows."""
+"""Least squares on streamed rows. `solver` describes the method, and leads through the rest."""

@@ -1,15 +1,16 @@
 """The basis that a fit works in: the same polynomials as those asked for, better conditioned."""
 
 from collections import Counter
-from typing import NamedTuple
+from collections.abc import Iterator
+from typing import Literal, NamedTuple
 
 import numpy as np
 
 from polycore.basis import Basis
-from polycore.fitting.model.directions import Directions
-from polycore.fitting.passes import Rows, Summary
+from polycore.fitting import limits
+from polycore.fitting.passes import Summary
 from polycore.fitting.solve import rounding
-from polycore.kernels.cpu import precise
+from polycore.kernels.cpu.threads import thread_limit
 from polycore.terms import domains
 from polycore.terms.options import Options
 from polycore.terms.plan import Plan
@@ -36,72 +37,55 @@ class Frame(NamedTuple):
         return self.basis.plan.derived(_degrees)
 
     @property
-    def is_free(self) -> np.ndarray:
-        """By term."""
-        flags = np.zeros(self.basis.n_terms, bool)
-        flags[self.free] = True
-        return flags
+    def mapped_basis(self) -> Basis:
+        """The same terms, of the user's own inputs."""
+        return self.basis.with_domain(self.domain)
 
-    @property
-    def used_mapping(self) -> np.ndarray:
-        return self.mapping[:, self.basis.plan.inputs]
-
-    def terms(self, x: np.ndarray, out: np.ndarray | None = None) -> np.ndarray:
+    def terms(self, x: np.ndarray, order: Literal["C", "F"] = "C") -> np.ndarray:
+        """(n, d) -> (n, P), in new memory."""
         t = np.subtract(x, self.mapping[0], order="F")
         t -= self.mapping[1]
         t *= self.mapping[2]
-        return self.basis.expand(t, out=out)
-
-    def design(self, rows: Rows) -> np.ndarray:
-        """Weighted rows of the terms and the centered targets."""
-        tile = self._tile(rows, self.basis.n_terms)
-        self.terms(rows.x, tile[:, : self.basis.n_terms])
-        return _weigh(tile, rows)
-
-    def combined_design(self, directions: Directions, rows: Rows) -> np.ndarray:
-        """As `design`, with these combinations in place of the terms."""
-        count = directions.high.shape[1]
-        tile = self._tile(rows, count)
-        if directions.low is None:
-            terms = self.terms(rows.x, np.empty((len(rows.x), self.basis.n_terms), order="F"))
-            np.matmul(directions.high.T, terms.T, out=tile[:, :count].T)
-        else:
-            plan, mapping = self.basis.plan, self.used_mapping
-            tile[:, :count] = precise.precise_values(plan, mapping, rows.x, directions.pairs)[
-                :, :count
-            ]
-        return _weigh(tile, rows)
+        with thread_limit(1):  # BLAS's threads have the cores
+            return self.basis.expand(t, out=np.empty((len(x), self.basis.n_terms), order=order))
 
     def in_powers(self, center: np.ndarray, scale: np.ndarray) -> "Frame":
-        """The frame of plain powers of (x - center) / scale, for inputs that can be shifted."""
-        center = center * self.can_shift
+        """The frame of plain powers of (x - center) / scale."""
         domain = domains.widened(center - scale, center + scale)
         mapping = domains.mapping(*domain, np.float64)
         return self._replace(basis=self.plain_powers(), domain=domain, mapping=mapping)
 
     def plain_powers(self) -> Basis:
-        arguments = self.basis.arguments()
-        arguments["family"] = "power"
-        return Basis(**arguments)
+        return Basis(**self.basis.arguments() | {"family": "power"})
 
-    def without(self, inputs: list[int]) -> "Frame":
+    def inputs_in(self, is_chosen: np.ndarray) -> np.ndarray:
+        """By input: whether any of the chosen terms holds it."""
+        terms, factors = self.basis.plan.term_factors()
+        held = self.basis.plan.factors[factors[is_chosen[terms]], 0]
+        return np.isin(np.arange(self.basis.n_features), held)
+
+    def without(self, is_left_out: np.ndarray) -> "Frame":
         """The frame in which the terms that hold these inputs stay 0."""
-        plan, varies = self.basis.plan, self.varies.copy()
-        columns, factors = plan.term_factors()
-        is_held = np.isin(self.free, columns[np.isin(plan.factors[factors, 0], inputs)])
-        varies[inputs] = False
-        return self._replace(free=self.free[~is_held], varies=varies)
+        terms, factors = self.basis.plan.term_factors()
+        holders = terms[is_left_out[self.basis.plan.factors[factors, 0]]]
+        return self._replace(free=self.free[~np.isin(self.free, holders)])
 
-    def _tile(self, rows: Rows, count: int) -> np.ndarray:
-        tile = np.empty((len(rows.x), count + len(self.y_center)), order="F")
-        np.subtract(rows.y, self.y_center, out=tile[:, count:])
-        return tile
+    def leading_parts(self, fewest: int) -> Iterator["Frame"]:
+        """Frames that stop at a lower degree but have at least so many terms; and then this one.
 
-
-def _weigh(tile: np.ndarray, rows: Rows) -> np.ndarray:
-    if rows.w is not None:
-        tile *= np.sqrt(rows.w)
-    return tile
+        Each has over twice the terms of the last, so all of them cost less than twice this one.
+        """
+        options = self.basis.options
+        if options.degree is not None and options.q_norm is None:
+            for degree in range(max(options.degree[0], 1), options.highest):
+                free = self.free[self.degrees[self.free] <= degree]
+                if fewest <= len(free) < len(self.free):
+                    basis = Basis(
+                        **self.basis.arguments() | {"degree": (options.degree[0], degree)}
+                    )
+                    yield self._replace(basis=basis, free=free, penalty=np.zeros(basis.n_terms))
+                    fewest = 2 * len(free)
+        yield self
 
 
 def _degrees(plan: Plan) -> np.ndarray:
@@ -138,6 +122,10 @@ def choose_frame(terms: Basis, summary: Summary, alpha: float) -> Frame:
         units = np.where(can_shift & varies, deviation * mapping[2], 1)
         penalty[:] = alpha * basis.expand(units**2)
         penalty[: terms.options.include_bias] = 0
+    if not (np.isfinite(mapping).all() and np.isfinite(penalty).all()):
+        raise limits.OutOfReach(
+            "the inputs' ranges, or alpha beside the weights, are beyond float64; rescale them"
+        )
     y_center = (
         np.minimum(np.maximum(summary.y_range[0], 0), summary.y_range[1])
         * terms.options.include_bias

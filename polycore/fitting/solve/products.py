@@ -13,7 +13,6 @@ from polycore.arrays.spaces import HOST
 from polycore.basis import Basis
 from polycore.fitting.passes import Pass, Rows, Runner
 from polycore.fitting.solve.frame import Frame
-from polycore.kernels.interface import Terms
 from polycore.terms.options import MAX_DEGREE
 
 _FEWEST_ROWS = 60_000  # to pay for the tables, even while the last fit leaves BLAS spinning
@@ -24,13 +23,7 @@ _BLOCK_ENTRIES = 2**14
 
 def _doubled(frame: Frame) -> Basis:
     options = frame.basis.options
-    return Basis(
-        options.n_features,
-        2 * options.highest,
-        include_bias=True,
-        family=options.family,
-        domain=frame.domain,
-    )
+    return Basis(options.n_features, 2 * options.highest, include_bias=True, family=options.family)
 
 
 def pays(frame: Frame, n_rows: int) -> bool:
@@ -41,22 +34,22 @@ def pays(frame: Frame, n_rows: int) -> bool:
     return _doubled(frame).n_terms <= min(worth, _MOST_SUMS)
 
 
-def gram(frame: Frame, run: Runner) -> np.ndarray:
-    """terms.T @ [terms, targets], weighted."""
-    terms, doubled = Basis(**frame.basis.arguments(), domain=frame.domain), _doubled(frame)
+def gram(frame: Frame, run: Runner) -> tuple[np.ndarray, np.ndarray]:
+    """terms.T @ terms and terms.T @ the centered targets, weighted."""
+    terms, doubled = frame.mapped_basis, _doubled(frame).with_domain(frame.domain)
     # Few enough rows that a running sum rounds no more often than one of BLAS's.
     tile_rows = min(max(2**23 // doubled.n_terms, 2**13), 2**16)
     sums = run(Pass("gram", partial(_measure, terms, doubled, frame.y_center), np.add, tile_rows))
     own, with_targets = np.split(sums, [doubled.n_terms])
-    return np.hstack([_spread(terms, doubled, own), with_targets.reshape(-1, terms.n_terms).T])
+    return _spread(terms, doubled, own), with_targets.reshape(-1, terms.n_terms).T
 
 
 def _measure(terms: Basis, doubled: Basis, y_center: np.ndarray, rows: Rows) -> np.ndarray:
-    w = np.broadcast_to(1.0, (len(rows.x), 1)) if rows.w is None else rows.w
+    w = rows.weights[:, None]
     sums = []
     for basis, factors in ((doubled, w), (terms, (rows.y - y_center) * w)):
         # The sums of terms times g are the gradient of a linear map for its weights.
-        at_rows = Terms(basis.plan, rows.x)
+        at_rows = basis.terms_at(rows.x)
         sums.append(operations.evaluate_gradients(HOST, at_rows, None, factors, for_x=False)[1])
     return np.concatenate(sums, axis=None)
 

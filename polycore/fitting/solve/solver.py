@@ -1,35 +1,35 @@
-"""The least-squares fit, by the cheapest route whose answer can be vouched for in every row.
+"""The least-squares fit, by the first of three routes whose error bound is met.
 
-1. One Gram matrix in Chebyshev's polynomials serves well-conditioned terms.
-2. Otherwise `dependence` finds what the rows settle, and `factor` takes more rounds.
-3. `refinement` bounds the error of either. If that is too large, `exact` takes over.
+1. Well-conditioned terms take one Gram matrix in Chebyshev's polynomials (`cholesky`).
+2. For others, a rank-revealing QR of a sketch drops the dependent combinations (`rank`), and its R
+   starts further rounds of Cholesky QR. This pairing is known as CQRRPT (Melnichenko and others).
+3. Both end in `refinement`, which states the bound. If that is too large, `exact` takes over.
 """
 
 from collections.abc import Iterator
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from polycore.basis import Basis
 from polycore.fitting import limits, passes
-from polycore.fitting.model import decimals
-from polycore.fitting.model import raw as equations
-from polycore.fitting.model.directions import Directions
-from polycore.fitting.model.evidence import MOST_TERMS, Evidence
+from polycore.fitting.model import raw
+from polycore.fitting.model.fit_statistics import MOST_TERMS, FitStatistics
 from polycore.fitting.model.fitted import Model
-from polycore.fitting.model.raw import RowSizes
-from polycore.fitting.passes import Pass, Rows, Runner, Summary
-from polycore.fitting.solve import dependence, exact, factor, rounding
-from polycore.fitting.solve.factor import Factor
+from polycore.fitting.model.inverse_factor import InverseFactor
+from polycore.fitting.passes import Rows, Runner, Summary, column_norms
+from polycore.fitting.solve import cholesky, exact, rank, rounding
+from polycore.fitting.solve.cholesky import Factorization
 from polycore.fitting.solve.frame import Frame, choose_frame
+from polycore.fitting.solve.rank import Span
 from polycore.fitting.solve.refinement import Solution, refine
 
-_USUAL_SIZES = 2.0**-100, 2.0**100  # targets and weights beyond these are rescaled
-_TRUSTED_CONDITION = 1e13  # of a Gram matrix, for its smallest eigenvalue to be real
-_MOST_BLUR = 1e-2  # of the faintest direction, from the rounding of copies
+_USUAL_SIZES = 2.0**-100, 2.0**100  # targets and weights beyond these could overflow when squared
+_TRUSTED_ERROR = 1e-3  # of a Gram matrix's factor, for its smallest eigenvalue to be real
 _ROUNDINGS = 16  # that computed targets may have been through
-_WIDE_RIDGE = 100  # terms, from which a ridge with fewer rows works in their span
+_SPANS_A_CONSTANT = 1e-6  # the most that terms may miss 1 by, which float32 proportions meet
+_WIDE_RIDGE = 100  # terms, from which a ridge with fewer rows is faster in their span
 
 
 class _Problem(NamedTuple):
@@ -58,35 +58,44 @@ def survey(n_features: int, run: Runner, with_moments: bool = False) -> Summary:
 
 
 def trimmed(model: Model) -> Model:
-    """The same model, without directions that are too large to keep."""
-    if model.evidence is not None and model.basis.n_terms > MOST_TERMS:
-        model.evidence = model.evidence._replace(directions=None)
+    """The same model, without an inverse factor that is too large to keep."""
+    if model.statistics is not None and model.basis.n_terms > MOST_TERMS:
+        model.statistics = model.statistics._replace(inverse=None)
     return model
 
 
-def solve(
-    terms: Basis, alpha: float, run: Runner, summary: Summary, is_careful: bool = False
-) -> Model:
-    """`fit` after the survey. With `is_careful`, the directions are accurate whatever it costs."""
-    limits.check_memory(3 * min(terms.n_terms, summary.n_rows) * terms.n_terms, terms.n_terms)
-    problem = _rescaled(summary, run)
+def solve(terms: Basis, alpha: float, run: Runner, summary: Summary) -> Model:
+    """`fit` after the survey."""
+    k, fitted, fitted_run = summary.y_range.shape[1], summary, run
+    if not (alpha or terms.options.include_bias or () in (terms.options.terms or ())):
+        # A further target of ones shows whether the terms span a constant, as R² must know.
+        y_range, y_typical = (
+            np.insert(a, k, 1, axis=-1) for a in (summary.y_range, summary.y_typical)
+        )
+        fitted = summary._replace(y_range=y_range, y_typical=y_typical)
+        fitted_run = passes.through(_with_ones, run)
+    problem = _rescaled(fitted, fitted_run)
     with np.errstate(all="ignore"):  # whatever overflows fails a check, and takes the next route
         frame = choose_frame(terms, problem.summary, alpha / problem.weight_unit)
-        if not (np.isfinite(frame.mapping).all() and np.isfinite(frame.penalty).all()):
-            raise limits.OutOfReach(
-                "the inputs' ranges, or alpha beside the weights, are beyond float64; rescale them"
-            )
-        solution, attempt = _solve(frame, problem, alpha > 0, is_careful)
+        solution, span = _solve(frame, problem, alpha > 0)
+        frame, wide = solution.frame, solution.wide
+        rms = solution.residual_norm[:k] / np.sqrt(problem.summary.weight)
         return Model(
-            Basis(**solution.frame.basis.arguments(), domain=solution.frame.domain),
-            solution.coef,
-            len(attempt.degrees),
+            frame.mapped_basis,
+            solution.coef.reshape(2, -1, frame.basis.n_terms)[:, :k].reshape(2 * k, -1),
+            len(span.degrees),
             summary.x_range,
             summary.y_range,
-            wide=solution.wide,
-            row_sizes=_row_sizes(terms, solution, summary, problem),
-            evidence=None if alpha else _evidence(solution, attempt, problem),
+            wide=wide and wide._replace(values=wide.values[:k]),
+            terms=terms,
+            residual_rms=rms,
+            row_sizes=_row_sizes(terms, solution, rms, summary, run),
+            statistics=None if alpha else _statistics(solution, span, problem, k),
         )
+
+
+def _with_ones(rows: Rows) -> Rows:
+    return rows._replace(y=np.column_stack([rows.y, np.ones(len(rows.y))]))
 
 
 def _rescaled(summary: Summary, run: Runner) -> _Problem:
@@ -95,147 +104,94 @@ def _rescaled(summary: Summary, run: Runner) -> _Problem:
     if is_usual.all():
         return _Problem(run, summary, np.ones(len(sizes) - 1), 1.0, run)
     units = np.where(is_usual, 1, np.ldexp(0.5, np.frexp(sizes)[1]))
-
-    def scaled(step: Pass) -> Any:
-        return run(step._replace(measure=partial(_measure_scaled, step, units)))
-
+    scaled = passes.through(partial(_in_units, units), run)
     summary = survey(summary.x_range.shape[1], scaled, summary.x_moments is not None)
     return _Problem(scaled, summary, units[:-1], units[-1], run)
 
 
-def _measure_scaled(step: Pass, units: np.ndarray, rows: Rows) -> Any:
+def _in_units(units: np.ndarray, rows: Rows) -> Rows:
+    # What underflows must still count as very small, so that the error bound sees it.
+    tiny = np.finfo(np.float64).tiny
     with np.errstate(under="ignore"):
-        y, w = rows.y / units[:-1], None if rows.w is None else rows.w / units[-1]
-    # A target that underflows must still count as a very small one.
-    y[(y == 0) & (rows.y != 0)] = np.finfo(np.float64).tiny
-    return step.measure(Rows(rows.x, y, w))
+        y, w = rows.y / units[:-1], None if rows.w is None else np.maximum(rows.w / units[-1], tiny)
+    y[(y == 0) & (rows.y != 0)] = tiny
+    return Rows(rows.x, y, w)
 
 
-class _Attempt(NamedTuple):
-    frame: Frame
-    start: Factor | None
-    span: np.ndarray | None  # see `dependence.Structure`
-    degrees: np.ndarray
-    is_settled: np.ndarray  # by term
-    blur: float = 0.0  # of the copies that share in the span
-
-
-def _solve(
-    frame: Frame, problem: _Problem, is_ridge: bool, is_careful: bool
-) -> tuple[Solution, _Attempt]:
-    """The solution for the user's targets, and the attempt that led to it."""
+def _solve(frame: Frame, problem: _Problem, is_ridge: bool) -> tuple[Solution, Span]:
+    """The solution in the targets' own units, and the span that it lies in."""
     run, summary = problem.run, problem.summary
-    is_strict = exact.cost(frame, summary) < limits.FEW_WIDE_PRODUCTS
-    for attempt in (_ridge_attempts if is_ridge else _attempts)(frame, summary, run):
-        if not len(attempt.degrees):
-            return _zero(attempt.frame, summary, run, problem.y_unit), attempt
-        finished = factor.finish(attempt.frame, attempt.start, summary.n_rows, run, is_careful)
-        if finished is None or finished.growth * attempt.blur > _MOST_BLUR:
-            continue
-        solution = refine(attempt.frame, finished, summary, run, is_strict)
+    is_strict = exact.is_instant(frame, summary)
+    tolerance = cholesky.tolerance_for(summary.n_rows, frame.basis.n_terms)
+    for span, qr in (_ridge_starts if is_ridge else _starts)(frame, summary, run):
+        if qr is None or not qr.error < tolerance:
+            start = InverseFactor(span.start, None, cholesky.cancels(span.growth, tolerance))
+            qr = cholesky.further_rounds(span.frame, start, run, tolerance)
+        solution = qr and refine(span.frame, qr, summary, run, is_strict)
         if solution and (solution := _unscaled(solution, problem.y_unit)):
-            return solution, attempt
-    # The last attempt is one in plain powers.
-    frame, span = attempt.frame, attempt.span
-    return exact.solve(frame, span, summary, problem.unscaled, problem.weight_unit), attempt
+            return solution, span
+    return exact.solve(span.frame, span.start, summary, problem.unscaled, problem.weight_unit), span
 
 
-def _attempts(frame: Frame, summary: Summary, run: Runner) -> Iterator[_Attempt]:
-    start = factor.of_terms(frame, summary, run) if summary.n_rows >= len(frame.free) else None
-    first = _of_every_term(frame, start)
-    if _is_surely_independent(frame, start, summary):
-        yield first
-        structure = dependence.of_independent_terms(frame, run)
-    else:
-        structure = dependence.find(frame, summary.n_rows, run)
-        if structure.span is None and not structure.is_skewed:
-            yield first
-    del first, start
-    powers, span, degrees = structure.powers, structure.span, structure.degrees
-    if span is None:
-        yield _of_every_term(powers, factor.of_terms(powers, summary, run))
-        return
-    is_settled = structure.is_settled
-
-    def shared(span: np.ndarray, blur: float) -> _Attempt:
-        return _Attempt(powers, factor.of_span(powers, span, run), span, degrees, is_settled, blur)
-
-    if structure.copies:
-        # A copy with a share of the coefficients brings its rounding, which skew would magnify.
-        if not (structure.is_skewed or is_skewed(summary)):
-            yield shared(span, structure.blur)
-        fewer = dependence.find(frame.without(structure.copies), summary.n_rows, run)
-        if np.array_equal(fewer.degrees, degrees):
-            powers, span = fewer.powers, fewer.span
-    if span is None:
-        start = factor.of_terms(powers, summary, run)
-        yield _Attempt(powers, start, None, degrees, is_settled)
-    else:
-        yield shared(span, 0.0)
+def _starts(
+    frame: Frame, summary: Summary, run: Runner
+) -> Iterator[tuple[Span, Factorization | None]]:
+    """Each route's span, with its factorization if it has one already."""
+    if summary.n_rows >= len(frame.free):
+        qr = cholesky.first_round(frame, summary, run)
+        if qr is not None and _is_independent(frame, qr, summary):
+            yield _whole_span(frame, qr.inverse.high), qr
+        del qr
+    yield rank.reveal(frame, summary, run), None
 
 
-def _of_every_term(frame: Frame, start: Factor | None) -> _Attempt:
-    return _Attempt(frame, start, None, frame.degrees[frame.free], frame.is_free)
-
-
-def is_skewed(summary: Summary) -> bool:
-    """Whether many rows count for next to nothing beside others, by their targets or weights."""
-    low, high = summary.y_range / 2
-    lightest, heaviest = summary.w_range
-    return (summary.y_typical < 2e-3 * (high - low)).any() or lightest < 1e-12 * heaviest
-
-
-def _is_surely_independent(frame: Frame, start: Factor | None, summary: Summary) -> bool:
-    """Whether the faintest direction is far above what rounding the inputs could make."""
-    if start is None or not start.condition < _TRUSTED_CONDITION:
+def _is_independent(frame: Frame, qr: Factorization, summary: Summary) -> bool:
+    """Whether the smallest singular value is above what rounding the inputs could make."""
+    if not qr.error < _TRUSTED_ERROR:
         return False
-    sizes = start.sizes[frame.free]
-    faintest = sizes.min() / np.sqrt(summary.weight) / start.growth
-    return rounding.exceeds_radii(
-        faintest / max(frame.basis.options.highest, 1), summary.x_range, frame.varies
+    smallest = qr.sizes[frame.free].min() / np.sqrt(summary.weight) / qr.growth
+    return smallest > frame.basis.options.highest * rounding.worst_error(
+        summary.x_range[:, frame.varies]
     )
 
 
-def _ridge_attempts(frame: Frame, summary: Summary, run: Runner) -> Iterator[_Attempt]:
+def _whole_span(frame: Frame, start: np.ndarray) -> Span:
+    """For terms that are all identifiable."""
+    is_free = np.zeros(frame.basis.n_terms, bool)
+    is_free[frame.free] = True
+    return Span(frame, start, np.ones(start.shape[1]), frame.degrees[frame.free], is_free, None)
+
+
+def _ridge_starts(
+    frame: Frame, summary: Summary, run: Runner
+) -> Iterator[tuple[Span, Factorization | None]]:
+    """A penalty determines every term, so there is no rank to reveal."""
     n_terms = frame.basis.n_terms
     if len(frame.free) < max(2 * summary.n_rows, _WIDE_RIDGE):
-        yield _of_every_term(frame, factor.of_terms(frame, summary, run))
+        if (qr := cholesky.first_round(frame, summary, run)) is None:
+            raise limits.OutOfReach(f"these terms overflow float64. {limits.WAY_OUT}")
+        yield _whole_span(frame, qr.inverse.high), qr
         return
     # The penalized coefficients are a combination of the rows, each over its penalty.
     limits.check_memory(8 * summary.n_rows * n_terms, n_terms)
     penalized, others = (frame.free[(frame.penalty[frame.free] > 0) == is_so] for is_so in (1, 0))
     rows = frame.terms(run(passes.sample(summary.n_rows, frame.basis.n_features)))[:, penalized]
     block = np.linalg.qr((rows * (frame.penalty.max() / frame.penalty[penalized])).T)[0]
-    span = np.zeros((n_terms, len(others) + block.shape[1]))
-    span[others, : len(others)], span[penalized, len(others) :] = np.eye(len(others)), block
-    yield _of_every_term(frame, factor.of_span(frame, span, run))
-
-
-def _zero(frame: Frame, summary: Summary, run: Runner, y_unit: np.ndarray) -> Solution:
-    """For terms that are 0 in every row."""
-    k, n_terms = len(y_unit), frame.basis.n_terms
-    norms = np.sqrt(run(passes.gram(frame.design, frame.width)).diagonal()[n_terms:]) * y_unit
-    directions, coef = Directions(np.empty((n_terms, 0))), np.zeros((2 * k, n_terms))
-    return Solution(
-        frame, coef, None, directions, 0.0, coef[:k, :0], norms, norms, summary.y_typical * y_unit
-    )
+    start = np.zeros((n_terms, len(others) + block.shape[1]))
+    start[others, : len(others)], start[penalized, len(others) :] = np.eye(len(others)), block
+    yield _whole_span(frame, start), None
 
 
 def _unscaled(solution: Solution, unit: np.ndarray) -> Solution | None:
-    """In the targets' own units; None if double-double cannot hold that."""
+    """In the targets' own units; None if that overflows, or underflows even in float64."""
     if (unit == 1).all():
         return solution
     coef = solution.coef * np.tile(unit, 2)[:, None]
-    wide = None
-    if not (coef / np.tile(unit, 2)[:, None] == solution.coef).all():
-        if solution.frame.basis.options.family != "power":
-            return None
-        values, digits = decimals.from_pairs(solution.coef)
-        with decimals.precision(digits):
-            wide = decimals.Wide(values * decimals.from_floats(unit)[:, None], digits)
+    changes = abs(coef / np.tile(unit, 2)[:, None] - solution.coef).max(axis=1)
+    if not (changes <= cholesky.EPSILON * np.tile(solution.smallest, 2)).all():
+        return None
     return solution._replace(
         coef=coef,
-        wide=wide,
         components=solution.components * unit[:, None],
         residual_norm=solution.residual_norm * unit,
         target_norm=solution.target_norm * unit,
@@ -243,29 +199,36 @@ def _unscaled(solution: Solution, unit: np.ndarray) -> Solution | None:
     )
 
 
-def _row_sizes(terms: Basis, solution: Solution, summary: Summary, problem: _Problem) -> RowSizes:
-    # Rows below the residuals are judged beside those, or where these are only rounding, beside the
-    # targets that were rounded.
-    is_exact = solution.residual_norm < 1e-13 * solution.target_norm
-    floor = solution.residual_norm / np.sqrt(problem.summary.weight) * np.where(is_exact, 1e11, 1)
-    floor = np.maximum(solution.smallest, np.minimum(floor, summary.y_typical))
-    ratios = None
-    if is_skewed(summary):
-        ratios = problem.unscaled(equations.largest_ratios(terms, floor))
-    return RowSizes(floor, summary.y_typical, ratios)
+def _row_sizes(
+    terms: Basis, solution: Solution, rms: np.ndarray, summary: Summary, run: Runner
+) -> raw.RowSizes:
+    """A row that is smaller than the residuals counts as that large when terms are judged."""
+    k = len(rms)
+    # Residuals that are only rounding say how large the rounded targets were.
+    is_rounding = (solution.residual_norm < 1e-13 * solution.target_norm)[:k]
+    floor = np.minimum(rms * np.where(is_rounding, 1e11, 1), summary.y_typical)
+    floor = np.maximum(solution.smallest[:k], floor)
+    ratios = run(raw.largest_ratios(terms, floor)) if summary.is_skewed else None
+    return raw.RowSizes(floor, summary.y_typical, ratios)
 
 
-def _evidence(solution: Solution, attempt: _Attempt, problem: _Problem) -> Evidence:
-    n_rows, degrees = problem.summary.n_rows, attempt.degrees
-    is_exact = solution.residual_norm <= _ROUNDINGS * problem.summary.rounding * problem.y_unit
-    return Evidence(
+def _statistics(solution: Solution, span: Span, problem: _Problem, k: int) -> FitStatistics:
+    """For the first k targets. A further one is the ones."""
+    n_rows, residual_norm = problem.summary.n_rows, solution.residual_norm
+    is_exact = residual_norm <= _ROUNDINGS * problem.summary.rounding * problem.y_unit
+    constant = None
+    if len(residual_norm) > k and residual_norm[k] < _SPANS_A_CONSTANT * solution.target_norm[k]:
+        constant = solution.components[k] / column_norms(solution.components[k:].T)
+    return FitStatistics(
         n_rows,
         problem.weight_unit,
-        solution.residual_norm,
-        is_exact,
-        degrees,
-        solution.components * (degrees > 0),
-        attempt.is_settled,
+        residual_norm[:k],
+        is_exact[:k],
+        span.degrees,
+        solution.components[:k] * (span.degrees > 0),
+        constant,
+        span.is_fitted,
+        span.null_vector,
         solution.error,
-        solution.directions if n_rows > len(degrees) else None,
+        solution.inverse if n_rows > len(span.degrees) else None,
     )

@@ -1,6 +1,6 @@
 """Leave-one-out errors of nested least-squares fits, without a design matrix.
 
-The fits' orthonormal directions form a triangle, so a general matrix product would do twice the
+The inverse of the fits' R is a triangle, so a general matrix product would do twice the
 work, and then leave several passes over its result.
 """
 
@@ -14,33 +14,33 @@ from polycore.kernels.cpu.simd.pointers import (
     Pointer,
     advance,
     broadcast,
-    keep_rolled,
     pointer_to,
     smaller,
 )
 from polycore.kernels.cpu.simd.transfer import read, write
-from polycore.kernels.cpu.slots import clear, compiled, fill_slots, multiply, silence_padding
+from polycore.kernels.cpu.slots import clear, fill_slots, multiply, silence_padding
 from polycore.kernels.cpu.steps import Tables
+from polycore.kernels.cpu.subroutines import compiled
 from polycore.kernels.cpu.tiling import RowCost
 from polycore.terms.plan import Plan
 
-MOST_TERMS = 1000  # beyond which the directions leave the cache, and BLAS is faster
-_TILE_ROWS, _GROUP = 16, 4  # so many directions share each load of a term
+MOST_TERMS = 1000  # beyond which the inverse leaves the cache, and BLAS is faster
+_TILE_ROWS, _GROUP = 16, 4  # so many columns of Q share each load of a term
 
 
 class Nest(NamedTuple):
-    """D fits, each with the leading directions of the next, as the kernel's float64 tables."""
+    """D fits, each with the leading columns of Q of the next, as the kernel's float64 tables."""
 
-    groups: np.ndarray  # (G, 4 P): for each term, its coefficients in four directions
+    groups: np.ndarray  # (G, 4 P): for each term, its coefficients in four columns
     lengths: np.ndarray  # (1, G): the terms after these are 0
-    ends: np.ndarray  # (1, D): how many directions each fit has
+    ends: np.ndarray  # (1, D): how many columns each fit has
     components: np.ndarray  # (k, rank)
 
 
-def nest(directions: np.ndarray, ends: np.ndarray, components: np.ndarray) -> Nest:
-    """`directions` is (P, rank)."""
-    n_terms, rank = directions.shape
-    padded = np.pad(directions, ((0, 0), (0, -rank % _GROUP)))
+def nest(inverse: np.ndarray, ends: np.ndarray, components: np.ndarray) -> Nest:
+    """`inverse` is that of R, (P, rank)."""
+    n_terms, rank = inverse.shape
+    padded = np.pad(inverse, ((0, 0), (0, -rank % _GROUP)))
     groups = padded.reshape(n_terms, -1, _GROUP).swapaxes(0, 1)
     lengths = n_terms - abs(groups[:, ::-1]).max(axis=2).astype(bool).argmax(axis=1)
     tables = groups.reshape(len(groups), -1), lengths[None], ends[None], components
@@ -49,7 +49,6 @@ def nest(directions: np.ndarray, ends: np.ndarray, components: np.ndarray) -> Ne
 
 @compiled
 def _combine(terms: Pointer, groups: np.ndarray, lengths: np.ndarray, values: Pointer) -> None:
-    keep_rolled(terms)
     for group in range(len(groups)):
         a = b = c = d = broadcast(terms, 0.0)
         coef = pointer_to(groups, group, 0)
@@ -64,12 +63,11 @@ def _combine(terms: Pointer, groups: np.ndarray, lengths: np.ndarray, values: Po
 @compiled
 def leave_one_out(
     slots: Pointer,
-    directions: None,
+    directions: object,
     operands: tuple[np.ndarray, ...],
     tables: Tables,
     share: tuple[int, int, int],
 ) -> None:
-    keep_rolled(slots)
     x, last_residuals, w, groups, lengths, ends, components, least, is_summed, sums = operands
     start, stop, worker = share
     n_terms, n_fits, k = groups.shape[1] // _GROUP, ends.shape[1], len(components)
@@ -111,7 +109,13 @@ _SWEEP = Sweep(leave_one_out, (*[Role.GIVEN] * 3, *[Role.WEIGHTS] * 5, Role.RESU
 
 
 def squared_misses(
-    plan: Plan, fits: Nest, x: np.ndarray, residuals: np.ndarray, w: np.ndarray, least: float
+    plan: Plan,
+    mapping: np.ndarray,
+    fits: Nest,
+    x: np.ndarray,
+    residuals: np.ndarray,
+    w: np.ndarray,
+    least: float,
 ) -> tuple[np.ndarray, np.ndarray]:
     """Σ w (r / (1 - h))² for each fit, and which rows are in it: those whose 1 - h exceeds `least`.
 
@@ -121,7 +125,6 @@ def squared_misses(
     values = plan.n_slots + plan.n_terms + rank + _GROUP + 2 * n_fits + k + 2
     build = Build(_SWEEP, plan, RowCost(rank // 4 + 4, values), _FLOAT64, _FLOAT64, _TILE_ROWS)
     is_summed, sums = np.empty((len(x), 1)), np.empty((build.count_workers(x), _TILE_ROWS, n_fits))
-    build.run(
-        None, (), (x, residuals, w, *fits, np.full((1, 1), least), is_summed, sums), len(sums)
-    )
+    operands = x, residuals, w, *fits, np.full((1, 1), least), is_summed, sums
+    build.run(None, (), operands, len(sums), np.ascontiguousarray(mapping))
     return sums.sum(axis=(0, 1)), is_summed[:, 0] != 0

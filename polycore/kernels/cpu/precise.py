@@ -1,7 +1,8 @@
 """The plan in double-double arithmetic: each number is a pair (high, low) of float64, to 32 digits.
 
 The least-squares solver refines its answer with it. Coefficients are (2k, P): the high parts of k
-polynomials, then their low parts. Values come back the same way, as (n, 2k).
+polynomials, then their low parts. The algorithms are Dekker's and Knuth's, as in Hida, Li and
+Bailey, "Library for double-double and quad-double arithmetic" (2007).
 """
 
 from typing import Any, NamedTuple
@@ -9,18 +10,21 @@ from typing import Any, NamedTuple
 import numba
 import numpy as np
 
-from polycore.kernels.cpu import disk_cache
+from polycore.kernels import disk_cache
 from polycore.kernels.cpu.builds import Build, Role, Sweep
 from polycore.kernels.cpu.simd.lanes import fused, infinite_at_zero, larger_size, lesser
 from polycore.kernels.cpu.simd.pointers import advance, broadcast, smaller
 from polycore.kernels.cpu.simd.transfer import read, write
-from polycore.kernels.cpu.slots import clear, compiled, read_inputs, silence_padding
+from polycore.kernels.cpu.slots import clear, read_inputs, silence_padding
 from polycore.kernels.cpu.steps import Tables
+from polycore.kernels.cpu.subroutines import compiled
 from polycore.kernels.cpu.tiling import RowCost
-from polycore.terms.plan import Plan
+from polycore.terms.options import Options
+from polycore.terms.plan import Plan, make_plan
 
 TILE_ROWS = 16
 _SCANNED_VALUES = 512
+_MOST_SUMS = 2**12  # of targets times terms in one call, so that their lanes stay in the cache
 Pair = tuple[Any, Any]
 
 
@@ -57,13 +61,15 @@ def _fill(high: Any, low: Any, x: Any, row: int, rows: int, tables: Tables) -> N
     for at in range(tables.recurrence_start, tables.helpers_start):
         step = tables.steps[at]
         growth, decay = tables.recurrence[step.degree, 0], -tables.recurrence[step.degree, 1]
+        shift = tables.recurrence[step.degree, 2]
         for i in range(step.length):
             t, last, before = step.left + i, step.right + i, step.before + i * (step.degree > 2)
             a, b = _multiply((high[t], low[t]), (high[last], low[last]))
-            if decay == -1:  # then growth is 1 or 2, and these products are exact
+            if growth == 2 and decay == -1 and shift == 0:  # Chebyshev's, which round nothing
                 a, b = add((a * growth, b * growth), (high[before] * decay, low[before] * decay))
             elif decay != 0:
                 older = _multiply((high[before], low[before]), (decay, 0.0))
+                older = add(older, _multiply((high[last], low[last]), (shift, 0.0)))
                 a, b = add(_multiply((a, b), (growth, 0.0)), older)
             high[slot], low[slot] = exact_sum(a, b)
             slot += 1
@@ -77,7 +83,7 @@ def _fill(high: Any, low: Any, x: Any, row: int, rows: int, tables: Tables) -> N
 
 @compiled
 def evaluate_precisely(
-    high: Any, directions: None, operands: Any, tables: Tables, share: Any
+    high: Any, directions: Any, operands: Any, tables: Tables, share: Any
 ) -> None:
     """Writes the values to `out`; or, given y, each lane's `Residuals` to `sums`.
 
@@ -100,8 +106,10 @@ def evaluate_precisely(
         silence_padding(terms, n_terms, rows)
         silence_padding(terms_low, n_terms, rows)
         for output in range(k):
-            total = zero, zero
-            for i in range(n_terms):
+            total, length = (zero, zero), n_terms
+            while length and coef[output, length - 1] == 0:  # as in half of a triangular matrix
+                length -= 1
+            for i in range(length):
                 term = terms[i], terms_low[i]
                 total = add(total, _multiply(term, (coef[output, i], coef[k + output, i])))
             values[output], values[k + output] = exact_sum(total[0], total[1])
@@ -121,7 +129,7 @@ def evaluate_precisely(
             residual = _multiply((a, b), (weight[0], zero))
             squares[output] = fused(residual[0], a, squares[output])
             squares[k + output] = fused(target * weight[0], target, squares[k + output])
-            size = infinite_at_zero(target, larger_size(larger_size(zero, target), values[output]))
+            size = infinite_at_zero(target, larger_size(zero, target))
             least[output] = lesser(least[output], size)
             least[k + output] = lesser(least[k + output], size * weight[0] * size)
             own, own_low = (
@@ -140,20 +148,27 @@ _EVALUATE = Sweep(
 )
 
 
-def precise_values(plan: Plan, mapping: np.ndarray, x: np.ndarray, coef: np.ndarray) -> np.ndarray:
-    """`evaluate` in twice the precision of float64."""
+def values(plan: Plan, mapping: np.ndarray, x: np.ndarray, coef: np.ndarray) -> Pair:
+    """`evaluate` in twice the precision of float64: two of (n, k)."""
     out = np.empty((len(x), len(coef)))
     _run_precise(plan, mapping, x, coef, x[:0], x[:0], out)
-    return out
+    return out[:, : len(coef) // 2], out[:, len(coef) // 2 :]
+
+
+def matmul(left: np.ndarray, right: np.ndarray) -> Pair:
+    """The product of two float64 matrices: the right one's columns are polynomials of degree 1."""
+    plan = make_plan(Options(len(right), (1, 1), False, False, None, None, None, "power", None))
+    identity = np.repeat([[0.0], [0.0], [1.0]], len(right), axis=1)
+    return values(plan, identity, left, np.concatenate([right.T, np.zeros(right.T.shape)]))
 
 
 class Residuals(NamedTuple):
-    """Sums over rows, for each target. A row's size is the larger of its target and its value."""
+    """Sums over rows, for each target."""
 
     gradient: Pair  # (w * residuals).T @ terms
     squares: np.ndarray  # weighted, of the residuals
     target_squares: np.ndarray
-    smallest: np.ndarray  # of the sizes of the rows whose target is not 0
+    smallest: np.ndarray  # of the sizes of the targets that are not 0
     smallest_weighted: np.ndarray  # of their weighted squares
 
     def merge(self, other: "Residuals") -> "Residuals":
@@ -171,17 +186,26 @@ def residuals(
     w: np.ndarray | None,
 ) -> Residuals:
     """How the polynomials miss y, (n, k), under the weights w, (n, 1)."""
-    k = len(coef) // 2
-    lanes = _run_precise(plan, mapping, x, coef, y, x[:0] if w is None else w, np.empty((0, 0)))
-    lanes = lanes.reshape(-1, lanes.shape[2])
-    high, low = lanes[:, : coef.size].reshape(-1, 2, k, plan.n_terms).swapaxes(0, 1)
+    parts, step = [], _MOST_SUMS // plan.n_terms + 1
+    for start in range(0, y.shape[1], step):
+        own = coef.reshape(2, -1, plan.n_terms)[:, start : start + step].reshape(-1, plan.n_terms)
+        operands = y[:, start : start + step], x[:0] if w is None else w, np.empty((0, 0))
+        parts.append(_over_lanes(_run_precise(plan, mapping, x, own, *operands), plan.n_terms))
+    high, low, *others = map(np.concatenate, zip(*parts, strict=True))
+    return Residuals((high, low), *others)
+
+
+def _over_lanes(sums: np.ndarray, n_terms: int) -> tuple[np.ndarray, ...]:
+    """The fields of `Residuals`, from those of every worker's lanes."""
+    lanes, k = sums.reshape(-1, sums.shape[2]), sums.shape[2] // (2 * n_terms + 4)
+    high, low = lanes[:, : -4 * k].reshape(-1, 2, k, n_terms).swapaxes(0, 1)
     with np.errstate(all="ignore"):
         while half := len(high) // 2:
             ends = high[-half:], low[-half:]
             high, low = high[:-half], low[:-half]
             high[:half], low[:half] = add((high[:half], low[:half]), ends)
         squares, least = lanes[:, -4 * k : -2 * k].sum(axis=0), lanes[:, -2 * k :].min(axis=0)
-    return Residuals((high[0], low[0]), squares[:k], squares[k:], least[:k], least[k:])
+    return high[0], low[0], squares[:k], squares[k:], least[:k], least[k:]
 
 
 def _run_precise(
@@ -193,12 +217,12 @@ def _run_precise(
     *rest: np.ndarray,
 ) -> np.ndarray:
     n_sums = coef.size + 2 * len(coef) if y.size else 0
-    values = 2 * (plan.n_slots + plan.n_terms) + 2 * len(coef) + 1 + n_sums
-    cost = RowCost(2 * len(coef), values)
+    held = 2 * (plan.n_slots + plan.n_terms) + 2 * len(coef) + 1 + n_sums
+    cost = RowCost(2 * len(coef), held)
     build = Build(_EVALUATE, plan, cost, _FLOAT64, _FLOAT64, TILE_ROWS)
-    build.mapping = np.ascontiguousarray(mapping)
     sums = np.empty((build.count_workers(x), build.rows, n_sums))
-    build.run(None, (), (x, np.ascontiguousarray(coef), y, *rest, sums), len(sums))
+    operands = x, np.ascontiguousarray(coef), y, *rest, sums
+    build.run(None, (), operands, len(sums), np.ascontiguousarray(mapping))
     return sums
 
 
