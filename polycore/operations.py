@@ -6,8 +6,14 @@ Whatever reaches a kernel through them passes `_checked`, by whichever route it 
 import math
 from collections.abc import Iterator
 
+import numpy as np
+
+from polycore import copies
 from polycore.arrays.checks import check_points, check_shape
 from polycore.arrays.spaces import HOST, Space
+from polycore.kernels.cpu.horner.launch import MOST_OPERATIONS, caller, routine_for
+from polycore.kernels.cpu.horner.scheme import Request
+from polycore.kernels.cpu.horner.table import make_table
 from polycore.kernels.interface import (
     MOST_DIRECTIONS,
     Array,
@@ -18,6 +24,9 @@ from polycore.kernels.interface import (
 )
 
 _FEWEST_BLOCK_ROWS = 16
+# Building a routine takes as long as the sweeps take for a million rows, whatever the terms. With
+# fewer rows than this in a call, over a hundred calls would be needed to make that up.
+FEWEST_COMPILED_ROWS = 2**13
 
 
 def rows(array: Array) -> Array:
@@ -152,8 +161,72 @@ def _blocks(space: Space, terms: Terms, is_filled: bool = True) -> Iterator[tupl
         yield span, expand(space, part(terms, span), block) if is_filled else block
 
 
+def suits_routines(x: Array, passes: int = 1) -> bool:
+    """Whether to compile for x, whose rows the sweeps would pass over so many times.
+
+    Only the shape counts, never the calls so far, so the same call always gives the same bits.
+    """
+    if type(x) is not np.ndarray or x.itemsize < 4 or not x.ndim:
+        return False
+    caller()  # so that more rows, later on, never wait for Numba
+    return x.size * passes >= FEWEST_COMPILED_ROWS * max(x.shape[-1], 1)
+
+
+def by_routine(
+    space: Space, terms: Terms, weights: Array, request: Request, cotangent: Array | None = None
+) -> list[Array] | None:
+    """Each result of a request, (..., k, d, ..., d), or None if its program is too large."""
+    x, terms = terms.x, _checked(space, terms)
+    weights = _checked_weights(space, terms, weights)
+    inputs = [terms.x] + [each.vectors for each in terms.directions]
+    if cotangent is not None:
+        inputs.append(_operand(space, "the cotangent", cotangent, (*x.shape[:-1], 1), x))
+    if not weights.size or terms.plan.n_terms > MOST_OPERATIONS:
+        return None
+    layout, table = make_table(terms, weights)
+    if (routine := routine_for(terms.plan, layout, request, x.dtype)) is None:
+        return None
+    if not routine.has_run:
+        _build_sweeps(space, part(terms, slice(1)), weights[:1], max(request.orders) > 0)
+    shapes = [(*x.shape[:-1], len(weights), *x.shape[-1:] * order) for order in request.orders]
+    results = [space.empty(shape, x) for shape in shapes]
+    routine.run(table, len(weights), inputs, results)
+    return results
+
+
+def _build_sweeps(space: Space, row: Terms, weights: Array, with_gradient: bool) -> None:
+    """A last batch with few rows goes to the sweeps, and must not then wait for Numba."""
+    values = evaluate(space, row, weights)
+    if with_gradient:
+        evaluate_gradients(space, row, weights, values, for_weights=False)
+
+
+def _call_by_routine(
+    space: Space, terms: Terms, weights: Array, cotangent: Array | None = None
+) -> Array | None:
+    """`evaluate`, or with a cotangent its gradient by x, if a routine suits the call."""
+    x = terms.x
+    if not suits_routines(x) or weights.ndim != 2:
+        return None
+    for each in terms.directions:
+        check_shape("the direction", each.vectors.shape, x.shape)
+    if cotangent is not None:
+        check_shape("the cotangent", cotangent.shape, (*x.shape[:-1], len(weights)))
+    if (call := copies.reduced(terms, cotangent)) is None:
+        return None
+    if len(weights) > space.kernels.most_fused_outputs and call.request.orders == (0,):
+        return None
+    if (results := by_routine(space, call.terms, weights, call.request, call.cotangent)) is None:
+        return None
+    if not call.axes:
+        return results[0] if cotangent is None else results[0].reshape(x.shape)
+    return np.ascontiguousarray(np.moveaxis(results[0], range(-len(call.axes), 0), call.axes))
+
+
 def evaluate(space: Space, terms: Terms, weights: Array) -> Array:
     """terms @ weights.T, for weights (k, P): (..., k)."""
+    if (out := _call_by_routine(space, terms, weights)) is not None:
+        return out
     x, terms = terms.x, _checked(space, terms)
     weights = _checked_weights(space, terms, weights)
     is_matrix = x.ndim == 2
@@ -180,6 +253,9 @@ def evaluate_gradients(
 
     Only that by x needs the weights.
     """
+    is_only_for_x = for_x and not for_weights
+    if is_only_for_x and (out := _call_by_routine(space, terms, weights, cotangent)) is not None:
+        return out, None
     checked, x, n_terms = _checked(space, terms), terms.x, terms.plan.n_terms
     outputs = cotangent.shape[-1] if cotangent.ndim else 1
     if for_x:

@@ -89,6 +89,9 @@ def of_sums(space: Space, terms: Terms, weights: Array, request: Request) -> lis
     """The derivatives of `terms @ weights.T` that a request asks for, each (..., k, d, ..., d)."""
     x, d = terms.x, terms.plan.n_features
     check_points(x.shape, d)
+    is_compiled = operations.suits_routines(x, d ** max(request.orders))
+    if is_compiled and (results := operations.by_routine(space, terms, weights, request)):
+        return results
     results = []
     for order in request.orders:
         out = space.empty((*x.shape[:-1], len(weights), *[d] * order), x)

@@ -1,10 +1,10 @@
 """Runs a polynomial: by its compiled routines, or by the sweeps if it is large or on a GPU."""
 
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import ArrayLike
 
 from polycore import partials
 from polycore.arrays.checks import check_points
@@ -33,9 +33,11 @@ class Evaluator:
 
     def __init__(self, basis: Expansion, coef: np.ndarray, intercept: np.ndarray) -> None:
         self.basis, self.outputs = basis, coef.shape[1:]
+        self._point, self._n_outputs = (basis.n_features,), math.prod(self.outputs)
         self._weights, self._intercept = np.atleast_2d(coef.T), intercept.reshape(-1)
         self._tables: dict[np.dtype, tuple[Layout, np.ndarray]] = {}
         self._ready: dict[tuple[Request, np.dtype], _Ready] = {}
+        self._at_point: dict[tuple[Request, np.dtype], Callable[[np.ndarray], tuple]] = {}
 
     def table(self, dtype: np.dtype = _FLOAT64) -> tuple[Layout, np.ndarray]:
         if dtype not in self._tables:
@@ -43,7 +45,10 @@ class Evaluator:
             self._tables[dtype] = make_table(terms, weights, self._intercept)
         return self._tables[dtype]
 
-    def results(self, x: ArrayLike, request: Request) -> tuple[Array, ...]:
+    def results(self, x: Array, request: Request) -> tuple[Array, ...]:
+        is_point = type(x) is np.ndarray and x.shape == self._point
+        if is_point and (at_point := self._at_point.get((request, x.dtype))):
+            return at_point(x)
         library = library_of(x)
         points = self.basis._points(library, x)
         check_points(points.shape, self.basis.n_features)
@@ -55,17 +60,18 @@ class Evaluator:
         if routine is None:
             return self._by_sweeps(library, points, request)
         results = [HOST.empty(leading + shape, points) for shape in shapes]
-        routine.run(table, math.prod(self.outputs), [rows(points)], results)
+        routine.run(table, self._n_outputs, [rows(points)], results)
         return tuple([each if each.ndim else each[()] for each in results])
 
     def _prepare(self, request: Request, dtype: np.dtype) -> _Ready:
         (layout, table), plan = self.table(dtype), self.basis.plan
         shapes = [self.outputs + (plan.n_features,) * order for order in request.orders]
-        ready = _Ready(routine_for(plan, layout, request, dtype), table, shapes)
         if len(self._ready) >= _HELD_ROUTINES:
-            self._ready.clear()
-        self._ready[request, dtype] = ready
-        return ready
+            self._ready, self._at_point = {}, {}
+        if routine := routine_for(plan, layout, request, dtype):
+            at_point = routine.for_points(table, self._n_outputs, shapes, dtype)
+            self._at_point[request, dtype] = at_point
+        return self._ready.setdefault((request, dtype), _Ready(routine, table, shapes))
 
     def _by_sweeps(self, library: Library, points: Array, request: Request) -> tuple[Array, ...]:
         weights = library.module.asarray(self._weights, points.dtype)

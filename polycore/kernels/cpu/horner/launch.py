@@ -5,15 +5,12 @@ from collections.abc import Callable
 from functools import cache, lru_cache
 
 import llvmlite.binding as llvm
-import numba
 import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
-from numba.core.base import BaseContext
 from numba.core.compiler_lock import global_compiler_lock
 from numba.core.registry import cpu_target
-from numba.core.typing import Signature
 from numba.extending import intrinsic
 
 from polycore.kernels.cpu import threads
@@ -22,16 +19,22 @@ from polycore.kernels.cpu.horner import loop
 from polycore.kernels.cpu.horner.instructions import INDEX, real_type
 from polycore.kernels.cpu.horner.loop import MOST_ARRAYS
 from polycore.kernels.cpu.horner.scheme import Layout, Program, Request, TooLarge, write_program
+from polycore.kernels.cpu.simd.lanes import Intrinsic
 from polycore.terms.plan import Plan
 
 # The largest program, in operations. It takes about a second to build.
-MOST_OPERATIONS = 10_000
+MOST_OPERATIONS = 6000
 # Builds that are kept beside those which a `Polynomial` holds.
 _KEPT_BUILDS = 64
 # Threads share rows in multiples of this, which every tile's height divides.
 _ROWS_IN_A_SHARE = 128
 # An operation on a row takes a tenth of the time of writing a value, which is the unit of work.
 _OPERATIONS_IN_A_VALUE = 10
+_SPARE_REGISTERS = 15  # for each of two vectors, of the 32 that AVX-512 has
+# What follows Python's header in a `PyArrayObject`. NumPy's C API fixes this layout, on which every
+# compiled extension relies, Numba too.
+_ARRAY_FIELDS = ir.LiteralStructType([INDEX, ir.IntType(32), *[INDEX.as_pointer()] * 2])
+_DATA, _AXES, _SHAPE, _STRIDES = range(4)
 
 
 class Routine:
@@ -45,32 +48,50 @@ class Routine:
         # A context of its own takes its constants and types with it when the routine is freed.
         context = llvm.create_context()
         target = llvm.Target.from_triple(triple)
-        machine = target.create_target_machine(processor, features, opt=2, jit=True)
+        # Higher levels take twice as long, and find nothing to improve in straight-line code.
+        machine = target.create_target_machine(processor, features, opt=1, jit=True)
         engine = llvm.create_mcjit_compiler(llvm.parse_assembly(str(source), context), machine)
         engine.finalize_object()
         weakref.finalize(self, _free, engine, context).atexit = False
-        self.address = engine.get_function_address(loop.NAME)
-        self.kernel, self._size = caller(stored), program.size
+        self._address = engine.get_function_address(loop.NAME)
+        self._kernel, self._size, self.has_run = caller(), program.size, False
 
     def run(
-        self,
-        table: np.ndarray,
-        outputs: int,
-        inputs: list[np.ndarray],
-        results: list[np.ndarray],
+        self, table: np.ndarray, outputs: int, inputs: list[np.ndarray], results: list[np.ndarray]
     ) -> None:
         """The inputs are matrices of any layout. The results are contiguous, of any shape."""
-        x, flat = inputs[0], [result.reshape(-1) for result in results]
-        inputs = inputs + [x] * (MOST_ARRAYS - len(inputs))
-        flat += flat[:1] * (MOST_ARRAYS - len(flat))
-        operands = self.address, table.view(np.uint8), outputs, *inputs, *flat
-        work = len(x) * outputs * self._size // _OPERATIONS_IN_A_VALUE
-        self.kernel(operands, threads.count_workers(work), work)
+        n_rows, arrays = len(inputs[0]), [id(table)]
+        for group in (inputs, results):
+            arrays += map(id, (group * MOST_ARRAYS)[:MOST_ARRAYS])
+        work = n_rows * outputs * self._size // _OPERATIONS_IN_A_VALUE
+        self._kernel((self._address, n_rows, outputs, *arrays), threads.count_workers(work), work)
+        self.has_run = True
+
+    def for_points(
+        self, table: np.ndarray, outputs: int, shapes: list[tuple[int, ...]], dtype: np.dtype
+    ) -> Callable[[np.ndarray], tuple]:
+        """A function of one 1-D point, which returns new results of these shapes.
+
+        A solver asks for a point at a time. The arithmetic is then a tenth of the call, and a loop
+        in Python would cost more, so the three results are written out.
+        """
+        count, run, empty = len(shapes), self._kernel.run_share, np.empty
+        shape, second_shape, third_shape = (shapes * MOST_ARRAYS)[:MOST_ARRAYS]
+
+        def at_point(x: np.ndarray) -> tuple:
+            row, first = id(x), empty(shape, dtype)
+            second = empty(second_shape, dtype) if count > 1 else first
+            third = empty(third_shape, dtype) if count > 2 else first
+            a, b, c = id(first), id(second), id(third)
+            run((self._address, 1, outputs, id(table), row, row, row, a, b, c), 0, 1)
+            return (first if shape else first[()], second, third)[:count]
+
+        return at_point
 
 
 def _vectors_in_a_tile(program: Program) -> int:
-    """A lone value waits for each multiply-add, unless other rows fill the time."""
-    return 2 if sum(map(len, program.results)) == 1 else 1
+    """A second vector fills the waits for multiply-adds, if there are registers to hold it."""
+    return 2 if program.most_held() <= _SPARE_REGISTERS else 1
 
 
 @global_compiler_lock  # so that no fork comes while LLVM is in use
@@ -92,38 +113,41 @@ def routine_for(plan: Plan, layout: Layout, request: Request, stored: np.dtype) 
 
 @intrinsic
 def _call_routine(
-    typing: object, operands: types.Tuple, start: types.Integer, stop: types.Integer
-) -> tuple[Signature, Callable[..., None]]:
-    """Passes the operands of `Routine.run` in the way that `loop` describes."""
+    typing: object, operands: types.UniTuple, start: types.Integer, stop: types.Integer
+) -> Intrinsic:
+    """Passes the operands of `Routine.run` in the way that `loop` describes.
 
-    def generate(context: BaseContext, builder: ir.IRBuilder, _: object, values: list) -> None:
-        parts = cgutils.unpack_tuple(builder, values[0])
+    An array comes as the address of its Python object, since Numba's conversion would need a build
+    for each dtype and each number of axes, and would double the time for a point.
+    """
 
-        def describe(at: int, has_strides: bool = False) -> list[ir.Value]:
-            array = context.make_array(operands[at])(context, builder, parts[at])
-            strides = cgutils.unpack_tuple(builder, array.strides) if has_strides else []
-            return [builder.ptrtoint(array.data, INDEX), *strides]
+    def generate(_: object, builder: ir.IRBuilder, __: object, values: list[ir.Value]) -> None:
+        address, _, outputs, table, *arrays = cgutils.unpack_tuple(builder, values[0])
 
-        arguments = [*describe(1), parts[2], *values[1:]]
-        for at in range(2 * MOST_ARRAYS):
-            arguments += describe(3 + at, has_strides=at < MOST_ARRAYS)
-        builder.call(builder.inttoptr(parts[0], loop.FUNCTION_TYPE.as_pointer()), arguments)
+        def field(array: ir.Value, at: int) -> ir.Value:
+            fields = builder.add(array, INDEX(object.__basicsize__))
+            pointer = builder.inttoptr(fields, _ARRAY_FIELDS.as_pointer())
+            return builder.load(cgutils.gep_inbounds(builder, pointer, 0, at))
+
+        arguments = [field(table, _DATA), outputs, *values[1:]]
+        for array in arrays[:MOST_ARRAYS]:
+            strides, axes = field(array, _STRIDES), field(array, _AXES)
+            last = builder.gep(strides, [builder.sub(axes, axes.type(1))])
+            arguments += field(array, _DATA), builder.load(strides), builder.load(last)
+        arguments += [field(array, _DATA) for array in arrays[MOST_ARRAYS:]]
+        builder.call(builder.inttoptr(address, loop.FUNCTION_TYPE.as_pointer()), arguments)
 
     return types.void(operands, types.intp, types.intp), generate
 
 
-def _run_share(operands: tuple, worker: int, workers: int) -> None:
-    n_rows = operands[3].shape[0]
+def _run_share(operands: tuple[int, ...], worker: int, workers: int) -> None:
+    n_rows = operands[1]
     step = -(-n_rows // (workers * _ROWS_IN_A_SHARE)) * _ROWS_IN_A_SHARE
     start, stop = step * worker, step * (worker + 1)
     _call_routine(operands, start, stop if stop < n_rows else n_rows)
 
 
 @cache
-def caller(stored: np.dtype) -> Kernel:
-    """The one Numba kernel, which calls any routine on arrays of this dtype."""
-    real = numba.from_dtype(stored)
-    table = types.Array(types.uint8, 1, "C", readonly=True)
-    inputs = [types.Array(real, 2, "A", readonly=True)] * MOST_ARRAYS
-    operands = types.intp, table, types.intp, *inputs, *[real[::1]] * MOST_ARRAYS
-    return Kernel(_run_share, f"call_routine_{stored}", operands, _nrt=False)
+def caller() -> Kernel:
+    """The one Numba kernel, which calls any routine."""
+    return Kernel(_run_share, "call_routine", (types.intp,) * (4 + 2 * MOST_ARRAYS), _nrt=False)

@@ -17,6 +17,9 @@ from polycore.kernels.cpu.simd.lanes import shuffle
 
 NAME, MOST_ARRAYS = "rows", 3
 FUNCTION_TYPE = ir.FunctionType(ir.VoidType(), [INDEX] * (4 + 4 * MOST_ARRAYS))
+# A tile's stores come in one burst, which the processor does not foresee. Fetching their lines this
+# far ahead takes a third off the time of Hessians that outgrow the caches.
+_BYTES_AHEAD = 8192
 
 
 def write_loop(
@@ -30,7 +33,7 @@ def write_loop(
     table = builder.inttoptr(table, computed.as_pointer())
     tile = _Tile(builder, stored, width, vectors)
     inputs = [tile.buffer(columns, is_zeroed=True) for columns in program.widths]
-    staging = tile.buffer(max(map(len, program.results)))
+    staging = [tile.buffer(len(result)) for result in program.results]
     kind, stored_kind = (ir.VectorType(real, tile.rows) for real in (computed, stored))
 
     def read(at: int, column: int) -> ir.Value:
@@ -45,10 +48,9 @@ def write_loop(
             tile.read(*arrays[3 * at : 3 * at + 3], columns, inputs[at])
         with cgutils.for_range(builder, outputs) as output:
             results = emit(builder, program, kind, table, output.index, read)
-            for address, values in zip(arrays[3 * MOST_ARRAYS :], results, strict=False):
-                if stored != computed:
-                    values = [builder.fptrunc(value, stored_kind) for value in values]
-                tile.write(values, address, output.index, outputs, staging)
+            if stored != computed:
+                results = [[builder.fptrunc(v, stored_kind) for v in each] for each in results]
+            tile.write(results, arrays[3 * MOST_ARRAYS :], staging, output.index, outputs)
     builder.ret_void()
     return module
 
@@ -80,6 +82,15 @@ class _Tile:
 
     def store(self, value: ir.Value, pointer: ir.Value, offset: int) -> None:
         self.builder.store(value, self._at(pointer, offset, value.type), align=self.itemsize)
+
+    def _prefetch(self, pointer: ir.Value, offset: int) -> None:
+        """Asks for a cache line that will be written. Any address is allowed."""
+        flag, builder = ir.IntType(32), self.builder
+        kind = ir.FunctionType(ir.VoidType(), [pointer.type, flag, flag, flag])
+        prefetch = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+        for_writing, into_every_cache, as_data = flag(1), flag(3), flag(1)
+        line = builder.gep(pointer, [INDEX(offset)])
+        builder.call(prefetch, [line, for_writing, into_every_cache, as_data])
 
     def _address(self, base: ir.Value, index: ir.Value, stride: ir.Value) -> ir.Value:
         return self.builder.add(base, self.builder.mul(index, stride))
@@ -122,32 +133,42 @@ class _Tile:
                         self.store(self.load(self._pointer(top), 0, whole), target, 0)
                     with scattered, cgutils.for_range(builder, self.count) as lane:
                         source = self._pointer(self._address(top, lane.index, row_stride))
-                        builder.store(builder.load(source), builder.gep(target, [lane.index]))
+                        number = builder.load(source, align=1)
+                        builder.store(number, builder.gep(target, [lane.index]))
 
     def write(
         self,
-        values: list[ir.Value],
-        address: ir.Value,
+        results: list[list[ir.Value]],
+        addresses: list[ir.Value],
+        buffers: list[ir.Value],
         output: ir.Value,
         outputs: ir.Value,
-        staging: ir.Value,
     ) -> None:
-        """Writes one output's entries, a value for each, into the rows of a result."""
-        builder, width, entries = self.builder, self.width, len(values)
-        size = INDEX(entries * self.itemsize)
-        address = self._address(address, self._address(output, self.row, outputs), size)
+        """Writes one output's entries into the rows of the results."""
+        builder, width = self.builder, self.width
         is_packed = builder.and_(self.is_whole, self._equals(outputs, 1))
-        target = builder.select(is_packed, self._pointer(address), staging)
-        for first in range(0, self.rows, width):
-            parts = [shuffle(builder, each, each, range(first, first + width)) for each in values]
-            for at, vector in enumerate(self._to_rows(parts)):
-                self.store(vector, target, first * entries + at * width)
-        with builder.if_then(builder.not_(is_packed)):
-            row_stride = builder.mul(outputs, size)
-            with cgutils.for_range(builder, self.count) as lane:
-                source = builder.gep(staging, [builder.mul(lane.index, INDEX(entries))])
-                row = self._pointer(self._address(address, lane.index, row_stride))
-                cgutils.raw_memcpy(builder, row, source, size, 1)
+        place, copies = self._address(output, self.row, outputs), []
+        # All are stored before any branch, or LLVM would move each result's arithmetic down to its
+        # own stores, and so keep all that the results share on the stack.
+        for values, address, buffer in zip(results, addresses, buffers, strict=False):
+            size = INDEX(len(values) * self.itemsize)
+            address = self._address(address, place, size)
+            target = builder.select(is_packed, self._pointer(address), buffer)
+            for first in range(0, self.rows, width):
+                parts = [shuffle(builder, v, v, range(first, first + width)) for v in values]
+                for at, vector in enumerate(self._to_rows(parts)):
+                    self.store(vector, target, offset := first * len(values) + at * width)
+                    if len(values) > 1:
+                        self._prefetch(target, offset + _BYTES_AHEAD // self.itemsize)
+            copies.append((address, size, builder.ptrtoint(buffer, INDEX)))
+        with (
+            builder.if_then(builder.not_(is_packed)),
+            cgutils.for_range(builder, self.count) as lane,
+        ):
+            for address, size, buffer in copies:
+                row = self._address(address, builder.mul(lane.index, outputs), size)
+                source = self._address(buffer, lane.index, size)
+                cgutils.raw_memcpy(builder, self._pointer(row), self._pointer(source), size, 1)
 
     def _to_columns(self, vectors: list[ir.Value]) -> list[ir.Value]:
         """Transposes `width` rows of any length, by log2(width) perfect shuffles.

@@ -75,6 +75,18 @@ class Program(NamedTuple):
         columns = sum(self.widths) + sum(map(len, self.results))
         return len(self.operations) + _COST_OF_A_COLUMN * columns
 
+    def most_held(self) -> int:
+        """The most values that are needed at one time."""
+        needed = {value for result in self.results for value in result if isinstance(value, int)}
+        most = len(needed)
+        for position, (name, *arguments) in reversed(list(enumerate(self.operations))):
+            if position in needed:
+                needed.remove(position)
+                if name not in ("input", "shared", "own"):
+                    needed.update(each for each in arguments if isinstance(each, int))
+                most = max(most, len(needed))
+        return most
+
 
 class TooLarge(Exception):
     """The program would have more operations than it may."""
@@ -125,6 +137,9 @@ class _Arithmetic:
             return right
         if isinstance(right, float) and isinstance(addend, float):
             return right + addend
+        for one, other in ((addend, right), (right, addend)):
+            if isinstance(one, int) and self.operations[one][0] == "multiply":
+                return self.operation("multiply_add", *self.operations[one][1:], other)
         return self.operation("add", right, addend)
 
 
@@ -246,8 +261,9 @@ class _Writer(_Arithmetic):
         if column not in self.series:
             first: Value = self.operation("input", 0, column)
             if self.layout.is_mapped:
-                offset = self.multiply_add(-1.0, self.mapping(0, column), first)
-                first = self.multiply_add(offset, self.mapping(2, column), self.mapping(1, column))
+                for row in (0, 1):
+                    first = self.multiply_add(-1.0, self.mapping(row, column), first)
+                first = self.multiply_add(first, self.mapping(2, column))
             self.series[column] = [[1.0], [first, 1.0]]
         series = self.series[column]
         for growth, decay, shift in self.recurrence[len(series) : exponent + 1]:
