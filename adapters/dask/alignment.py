@@ -10,7 +10,7 @@ import math
 from bisect import bisect_right
 from collections.abc import Mapping, Sequence
 from itertools import accumulate, chain, pairwise
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import dask
 import dask.array as da
@@ -29,7 +29,7 @@ CHANGED = (
     "the rows changed from one pass over the data to the next, so no one fit belongs to them. "
     "Keep X, y and the weights in one DataFrame or array, persist it, and pass its columns"
 )
-_Pandas = pd.DataFrame | pd.Series
+_Pandas: TypeAlias = pd.DataFrame | pd.Series
 
 
 class Aligned(NamedTuple):

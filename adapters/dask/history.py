@@ -77,7 +77,7 @@ def array_steps(array: da.Array) -> Steps:
     return frozenset(name for name in sources if not _is_plain(str(name), layers[name], array))
 
 
-def _is_plain(name: str, layer: Mapping[Key, Any], array: da.Array) -> bool:
+def _is_plain(name: str, layer: Mapping[Any, Any], array: da.Array) -> bool:
     """Whether a source of `array` reads, creates or holds an array, rather than a frame's rows."""
     if isinstance(layer, Blockwise) or list(layer) == [name]:  # such as a file, or a delayed call
         return True

@@ -7,7 +7,7 @@ _VALUES_IN_TILE = 2**15
 
 
 def checksum(*parts: np.ndarray | None) -> int:
-    """Of the rows that the (n, columns) parts form side by side. Blocks' checksums add up."""
+    """Sums a hash of each row of the (n, columns) parts side by side, so blocks' sums add up."""
     present = [part for part in parts if part is not None]
     width = sum(part.shape[1] for part in present)
     step, total = max(_VALUES_IN_TILE // width, 1), 0

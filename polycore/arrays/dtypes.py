@@ -13,7 +13,7 @@ def not_real(name: str, dtype: object) -> TypeError:
 
 
 def float_dtype(name: str, dtype: np.dtype) -> np.dtype:
-    """The type that a NumPy array is expanded in, and to."""
+    """Returns the float type in which a NumPy array is expanded, which its terms have too."""
     if dtype.name in _FLOATS:
         return dtype if dtype.isnative else dtype.newbyteorder()
     if dtype.kind not in "fiub":

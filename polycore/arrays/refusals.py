@@ -29,7 +29,8 @@ _ADVICE_ON_LABELS = (
 class BadData(Exception):
     """A refusal of one cell. Dask's tasks pass it on as a result."""
 
-    # Text that spells a number or a date: another cell, maybe in another block, made it text.
+    # True for text that spells a number or a date. Another cell, maybe in another block, made the
+    # column text, and is the one to report.
     is_minor = False
 
 
@@ -50,7 +51,7 @@ class Origin(NamedTuple):
     block: str = ""  # names a block whose first row is not known
 
     def column(self, column: int) -> str:
-        """Such as "X's column 'b'"."""
+        """Names a column, as in "X's column 'b'"."""
         if nw.dependencies.is_pandas_dataframe(self.source):
             label = self.source.columns[column]
         elif nw.dependencies.is_into_dataframe(self.source):
@@ -66,7 +67,7 @@ class Origin(NamedTuple):
         return f"{self.name}'s column {shown(label)}"
 
     def cell(self, row: int, column: int, value: object) -> str:
-        """Such as "X's column 'b' has nan in row 3"."""
+        """Describes a cell, as in "X's column 'b' has nan in row 3"."""
         place = f"row {self.first_row + row}{self.block} (counted from 0"
         is_pandas = nw.dependencies.is_pandas_dataframe, nw.dependencies.is_pandas_series
         if any(test(self.source) for test in is_pandas):
@@ -97,7 +98,7 @@ def spells_a_date(cell: object) -> bool:
 
 
 def not_a_number(origin: Origin, row: int, column: int, cell: object) -> BadData:
-    """For a cell that is neither a real number, a time nor a gap."""
+    """Makes the refusal of a cell that is neither a real number, a time nor a gap."""
     cause = ""
     if isinstance(cell, str) and re.search(r";|\\t", origin.column(column)):
         advice = _NAME_THE_DELIMITER

@@ -111,7 +111,7 @@ def _wrap(source: Any) -> object:
 
 
 def raw_columns(origin: Origin, wanted: list[int]) -> Iterator[np.ndarray]:
-    """Some columns as they are stored, before any rounding."""
+    """Returns some columns as they are stored, before any rounding."""
     wrapped = _wrap(origin.source)
     if isinstance(wrapped, nw.DataFrame):
         return (_series_as_array(wrapped[:, column]) for column in wanted)
@@ -146,7 +146,7 @@ def _declared_dtype(series: nw.Series[Any]) -> np.dtype | None:
 
 
 def _read_frame(frame: nw.DataFrame[Any], origin: Origin) -> Table:
-    """The result's dtype follows the declared types, whatever a library turns gaps into."""
+    """Reads each column. The dtype follows the declared types, whatever a library does to gaps."""
     columns, dtypes, kinds = [], [], {}
     for column, name in enumerate(frame.columns):
         series = frame.get_column(name)
@@ -236,6 +236,7 @@ def _is_number_type(kind: type) -> bool:
 
 
 def _read_objects(cells: np.ndarray, origin: Origin, column: int) -> tuple[np.ndarray, str]:
+    """Reads a column cell by cell. `spelled` is the first row whose text is a number or a date."""
     values, kind, spelled = np.full(len(cells), np.nan), UNKNOWN, None
     for row, cell in enumerate(cells):
         if _is_gap(cell):

@@ -14,11 +14,11 @@ from polycore.kernels.cpu.compiled import Kernel, Share
 from polycore.terms.blocks import Block
 from polycore.terms.options import Options
 
-_COST = 4  # of a sparse value, in dense ones
+_COST = 4  # a sparse value takes about as long to make as so many dense ones
 
 
 class Csr(NamedTuple):
-    """In SciPy's order."""
+    """A CSR matrix as SciPy's `data`, `indices` and `indptr`."""
 
     values: np.ndarray
     columns: np.ndarray
@@ -51,7 +51,7 @@ def is_tidy(x: Csr) -> bool:
 
 
 def expand(options: Options, x: Csr) -> Csr:
-    """x is tidy and finite, in float32 or float64. Listed terms come out unsorted."""
+    """Expands x, which is tidy, finite, and float32 or float64. Listed terms come out unsorted."""
     check_stays_sparse(options)
     check_indexable(options)
     given = x.starts.astype(np.int64), x.columns.astype(np.int64), np.ascontiguousarray(x.values)
@@ -75,13 +75,13 @@ def expand(options: Options, x: Csr) -> Csr:
 
 
 def _graded_counts(options: Options, x: Csr) -> np.ndarray:
-    """0, and then how many terms each row has: as many as a dense row of its non-zeros."""
+    """Returns 0 and then each row's number of terms, which is that of its non-zeros alone."""
     lengths = np.diff(x.starts)
     rows_with = np.bincount(lengths, minlength=1)
     present = np.flatnonzero(rows_with).tolist()
     sizes = [_count_terms(options, length) for length in present]
     total = sum(size * int(rows_with[length]) for size, length in zip(sizes, present, strict=True))
-    if total > 2**56:
+    if total > 2**56:  # its size in bytes would come near the end of int64
         raise MemoryError(f"the result would hold {total:,} non-zeros")
     by_length = np.zeros(len(rows_with), np.int64)
     by_length[present] = sizes

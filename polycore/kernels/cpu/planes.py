@@ -28,10 +28,10 @@ class Planes(NamedTuple):
 
     directions: int
     subsets: int
-    highest: int  # order of the slopes
-    input_slots: int  # with that of 1
+    highest: int  # the highest order of the slopes
+    input_slots: int  # this and the next count the slot that holds 1 too
     factor_slots: int
-    slopes: int
+    slopes: int  # where they start
     seeds: int
     end: int
 
@@ -43,7 +43,7 @@ class Directions(NamedTuple):
 
 
 def make_planes(plan: Plan, orders: tuple[int, ...], is_pulled: bool) -> np.ndarray:
-    """One row: the `Planes`, and then the order of each subset."""
+    """Returns a table of one row, which holds the `Planes` and then the order of each subset."""
     totals = [0]
     for order in orders:
         totals += [total + order for total in totals]
@@ -67,7 +67,7 @@ def _seeds(slots: Pointer, planes: Planes, subset: int) -> Pointer:
 
 @compiled
 def _fill_slopes(slots: Pointer, planes: Planes, order: int, tables: Tables) -> None:
-    """The recurrence, differentiated `order` times by t."""
+    """Runs the recurrence, differentiated `order` times by the first factor."""
     own, lower = _slopes(slots, planes, order), _slopes(slots, planes, order - 1)
     own[ONE], slot = broadcast(slots, 0.0), planes.input_slots
     for i in range(1, slot):
@@ -90,6 +90,7 @@ def _fill_slopes(slots: Pointer, planes: Planes, order: int, tables: Tables) -> 
 def _fill_seeds(
     slots: Pointer, directions: Directions, row: int, rows: int, tables: Tables
 ) -> None:
+    """Reads each direction, applies the domain's chain rule, and multiplies those of a subset."""
     planes, gains = directions.planes, tables.mapping
     for at in range(planes.directions):
         single = 1 << at
@@ -108,7 +109,10 @@ def _fill_seeds(
 def push(
     slots: Pointer, n_slots: int, subset: int, step: Pointer, count: int, target: Pointer
 ) -> Pointer:
-    """One plane of `multiply`. A zero derivative also silences NaN and infinity."""
+    """Fills one plane of `multiply` by Leibniz's rule. A zero derivative silences NaN and infinity.
+
+    `part - 1 & subset` steps through the subsets of `subset`, each the left side's directions.
+    """
     plane = advance(slots, subset * n_slots)
     while count > 0:
         left, right, length = step[0].left, step[0].right, step[0].length
@@ -133,7 +137,7 @@ def push(
 def fill_planes(
     slots: Pointer, directions: Directions, row: int, rows: int, tables: Tables
 ) -> None:
-    """Fills all but the first, which holds the slots already."""
+    """Fills every plane but the first, which holds the slots already."""
     planes, n_slots = directions.planes, tables.n_slots
     for order in range(1, planes.highest + 1):
         _fill_slopes(slots, planes, order, tables)
@@ -163,7 +167,7 @@ def pull(
     count: int,
     cotangents: Pointer,
 ) -> Pointer:
-    """The transposed derivative of `push`. The adjoints have a plane for each subset too."""
+    """Runs `push` backwards, or `multiply` for subset 0. The adjoints come in planes too."""
     while count > 0:
         left, right, length = step[0].left, step[0].right, step[0].length
         part = subset if left != ONE else 0

@@ -1,4 +1,7 @@
-"""The plan on a tile's slots: filling them, multiplying them, and the transposes of both."""
+"""The plan on a tile's slots: filling and multiplying them, and running both backwards.
+
+A slot's *adjoint* is the derivative of the final sum by that slot, as in reverse-mode autodiff.
+"""
 
 import numpy as np
 
@@ -24,7 +27,7 @@ def clear(values: Pointer, count: int) -> None:
 
 @compiled
 def silence_padding(values: Pointer, count: int, rows: int) -> None:
-    """Zeroes the lanes that a ragged last tile has no rows for."""
+    """Zeroes the lanes that a partly filled last tile has no rows for."""
     for lane in range(rows, width(values)):
         for i in range(count):
             numbers(advance(values, i))[lane] = 0.0
@@ -54,6 +57,7 @@ def multiply(slots: Pointer, step: Pointer, count: int, target: Pointer) -> Poin
 
 @compiled
 def fill_slots(slots: Pointer, x: np.ndarray, row: int, rows: int, tables: Tables) -> None:
+    """Maps a tile of x from its domain, runs the family's recurrence, and makes the helpers."""
     slots[0] = broadcast(slots, 1.0)
     slot, mapping = read_inputs(slots, x, row, rows, tables), tables.mapping
     for i in range(mapping.shape[1]):
@@ -63,6 +67,7 @@ def fill_slots(slots: Pointer, x: np.ndarray, row: int, rows: int, tables: Table
         t, last = advance(slots, step.left), advance(slots, step.right)
         target, weights = advance(slots, slot), pointer_to(tables.recurrence, step.degree, 0)
         growth, decay, shift = weights[0], weights[1], weights[2]
+        # At degree 2, f[e-2] is the one slot that holds 1; later each input has its own.
         before, stride = advance(slots, step.before), step.degree > 2
         if decay == 0:  # plain powers, where 0 * infinity must not appear
             for i in range(step.length):

@@ -22,7 +22,7 @@ class Step(NamedTuple):
 
 
 class Tables(NamedTuple):
-    """What a kernel gets. The steps are those of the inputs and then of three more sections."""
+    """The plan as a kernel gets it. The steps are in four sections, the inputs' first."""
 
     steps: Pointer
     recurrence_start: int
@@ -36,7 +36,7 @@ class Tables(NamedTuple):
 
 
 def make_steps(plan: Plan, panel: int) -> np.ndarray:
-    """A `Step` in each row, below one with the five integers of `Tables`.
+    """Returns a table with the five integers of `Tables` in row 0, and a `Step` in each other.
 
     No run of outputs crosses a multiple of `panel` columns.
     """
@@ -68,7 +68,7 @@ def _single_runs(table: np.ndarray) -> np.ndarray:
 
 
 def _split(runs: np.ndarray, panel: int) -> np.ndarray:
-    """The same runs, cut at every multiple of `panel` columns."""
+    """Returns the same runs, cut at every multiple of `panel` columns."""
     firsts, total = starts(runs[:, 2]), runs[:, 2].sum()
     cuts = np.sort(np.concatenate([firsts, np.arange(0, total, panel)]))
     owner = np.searchsorted(firsts, cuts, side="right") - 1

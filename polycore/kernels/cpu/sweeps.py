@@ -55,7 +55,7 @@ def _fill(
 
 @compiled
 def _scale(panel: Pointer, scaling: np.ndarray, column: int, count: int) -> None:
-    """The derivative of standardization, which is its own transpose."""
+    """Applies the derivative of standardization, which is its own transpose."""
     if scaling.size:
         scales = pointer_to(scaling, 1, column)
         for i in range(count):
@@ -111,9 +111,13 @@ def _pull_terms(
     count: int,
     panel: Pointer,
 ) -> Pointer:
-    """The transposed derivative of `_terms`, for cotangents in the panel."""
+    """Runs `_terms` backwards: adds the cotangents in the panel to the adjoints of the slots."""
     _scale(panel, tables.scaling, column, count)
-    return pull(slots, adjoints, tables.n_slots, directions.planes.subsets - 1, step, count, panel)
+    if directions.planes.directions:
+        every = directions.planes.subsets - 1
+        return pull(slots, adjoints, tables.n_slots, every, step, count, panel)
+    # With the subset as a constant, LLVM drops the loop over its parts.
+    return pull(slots, adjoints, tables.n_slots, 0, step, count, panel)
 
 
 @compiled
@@ -141,7 +145,10 @@ def _write_gradient(
 def _watch_inputs(
     slots: Pointer, spare: Pointer, rows: int, tables: Tables, watch: np.ndarray
 ) -> None:
-    """It counts the large ones, since a sum vectorizes along a row and a maximum does not."""
+    """Sets `watch[1]` if a mapped input's size exceeds `watch[0]`, so that terms may overflow.
+
+    It counts such inputs, since a sum vectorizes along a row and a maximum does not.
+    """
     count, size, inputs = broadcast(slots, 0.0), broadcast(slots, watch[0]), advance(slots, 1)
     for at in range(1, tables.recurrence_start):
         length = tables.steps[at].length
@@ -158,11 +165,12 @@ def _watch_inputs(
 def expand(
     slots: Pointer, directions: Directions, operands: Operands, tables: Tables, share: Share
 ) -> None:
-    """Unless `watch` is empty, `watch[1]` is set if a mapped input's size exceeds `watch[0]`."""
+    """Writes the terms to `out`. `watch` is empty, or is for `_watch_inputs`."""
     (x, out, watch), (start, stop, _) = operands, share
     panel, (n_rows, n_terms) = advance(slots, directions.planes.end), out.shape
     if out.strides[0] < out.strides[1] and stop - start < n_rows:
-        # Workers that met in each fresh page would all clear it, so each opens its own columns.
+        # In column-major memory all workers reach each fresh page together, and each would have
+        # it cleared. So each worker first touches its own share of the columns.
         for column in range(n_terms * start // n_rows, n_terms * stop // n_rows):
             pointer_to(out, start, column)[0] = 0
     for row in range(start, stop, width(slots)):
@@ -181,6 +189,7 @@ def expand(
 def pull_back(
     slots: Pointer, directions: Directions, operands: Operands, tables: Tables, share: Share
 ) -> None:
+    """Writes the gradient by x of `sum(cotangent * terms)` to `out`."""
     (x, cotangent, out), (start, stop, _) = operands, share
     held, n_adjoints = directions.planes.end, directions.planes.slopes
     adjoints, panel = advance(slots, held), advance(slots, held + n_adjoints)
@@ -200,6 +209,7 @@ def pull_back(
 def evaluate(
     slots: Pointer, directions: Directions, operands: Operands, tables: Tables, share: Share
 ) -> None:
+    """Writes `terms @ weights.T` to `out`."""
     (x, weights, out), (start, stop, _) = operands, share
     totals, (n_outputs, n_terms) = advance(slots, directions.planes.end), weights.shape
     panel = advance(totals, n_outputs)
@@ -223,9 +233,9 @@ def evaluate(
 def evaluate_gradients(
     slots: Pointer, directions: Directions, operands: Operands, tables: Tables, share: Share
 ) -> None:
-    """That by x goes to `out`; that by the weights is added to `sums[worker]`.
+    """Differentiates `sum(cotangent * evaluate)` by x, and by the weights.
 
-    An empty `out` or `sums` is not computed.
+    The first goes to `out`, and the second is added to `sums[worker]`. An empty one is skipped.
     """
     (x, weights, cotangent, out, sums), (start, stop, worker) = operands, share
     n_outputs, n_terms = sums.shape[1:]

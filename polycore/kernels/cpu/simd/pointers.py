@@ -18,7 +18,7 @@ Pointer: TypeAlias = Any  # Numba's CPointer, which exists only in compiled code
 
 ALIGNMENT = 512  # bytes; at least the size of the widest value
 _PANEL_BYTES = 8192  # leaves most of the first-level cache to the slots
-PANEL_SLACK = 7  # further columns that the last panel takes, since a few move slowly alone
+PANEL_SLACK = 7  # further columns that the last panel takes, since a narrow one is slow to move
 
 
 @intrinsic
@@ -95,7 +95,7 @@ def advance(typing: object, pointer: types.Type, count: types.Type) -> Intrinsic
 
 @intrinsic
 def numbers(typing: object, pointer: types.Type) -> Intrinsic:
-    """The same memory, one lane at a time."""
+    """A pointer to the same memory as single numbers."""
     plain = types.CPointer(element_of(pointer.dtype))
 
     def generate(

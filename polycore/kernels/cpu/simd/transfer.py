@@ -59,6 +59,7 @@ def _prefetcher(count: int) -> Callable[..., None]:
 
 
 def _row_move(reading: bool, stored: types.Type) -> Callable[..., None]:
+    """Makes `read` or `write` for a kernel that takes one row at a time."""
     value, fetch, size = value_move(reading), _prefetcher(1), stored.bitwidth // 8
 
     def move(
@@ -78,6 +79,7 @@ def _row_move(reading: bool, stored: types.Type) -> Callable[..., None]:
 
 
 def _tile_move(reading: bool, stored: types.Type, height: int) -> Callable[..., None]:
+    """Makes `read` or `write` for tiles of `height` rows, with a loop for each common layout."""
     side, size = side_of(stored), stored.bitwidth // 8
     line, value = CACHE_LINE // size, value_move(reading)
     one, two, three, four, square = (block_move(reading, n) for n in (1, 2, 3, 4, side))
@@ -95,7 +97,7 @@ def _tile_move(reading: bool, stored: types.Type, height: int) -> Callable[..., 
                 tile[at] = broadcast(tile, 0.0)
         # A last block that is not whole overlaps the one before it.
         last = rows - side
-        if last >= 0 and row_step == 1:
+        if last >= 0 and row_step == 1:  # column-major, so there is nothing to transpose
             # Fetch a later tile of these columns, or else this tile of the next ones.
             ahead = count * column_step
             if matrix.shape[1] * height * size <= _LARGEST_TILE:
@@ -109,7 +111,7 @@ def _tile_move(reading: bool, stored: types.Type, height: int) -> Callable[..., 
                     lane = smaller(start, last)
                     corner = advance(first, at * column_step + lane)
                     one(corner, 1, advance(tile, at), lane)
-        elif last >= 0 and column_step == 1 and count >= 4:
+        elif last >= 0 and column_step == 1 and count >= 4:  # row-major
             # Short bursts on many rows defeat the hardware's prefetcher, so fetch the next tile,
             # or else what follows in these rows.
             ahead = advance(first, height * row_step + column * (height - 1))
@@ -130,7 +132,7 @@ def _tile_move(reading: bool, stored: types.Type, height: int) -> Callable[..., 
                     if is_short:
                         fetch_four(advance(ahead, start * count + left * side), line)
                     four(advance(corner, at), row_step, advance(tile, at), lane)
-        elif last >= 0 and column_step == 1 and row_step == count:
+        elif last >= 0 and column_step == 1 and row_step == count:  # two or three whole columns
             for start in range(0, rows, side):
                 lane = smaller(start, last)
                 corner = advance(first, lane * count)
@@ -144,7 +146,7 @@ def _tile_move(reading: bool, stored: types.Type, height: int) -> Callable[..., 
                 lanes = numbers(advance(tile, at))
                 value(advance(first, at * column_step), lanes)
                 tile[at] = broadcast(tile, lanes[0])
-        else:
+        else:  # any other layout, or only a few rows
             for lane in range(rows):
                 in_array, in_tile = advance(first, lane * row_step), advance(numbers(tile), lane)
                 for at in range(count):
