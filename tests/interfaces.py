@@ -117,7 +117,7 @@ class Sklearn:
 class Keras:
     """On whichever backend KERAS_BACKEND names."""
 
-    takes_any_rank = True
+    takes_any_rank = narrows_input = True
 
     def __init__(self, d, degree=None, **options):
         import keras
@@ -234,7 +234,7 @@ class Jax(Numpy):
 class JaxKernels(Jax):
     @staticmethod
     def mode():
-        return mock.patch("polycore.adapters.jax.buffers.SMALLEST_KERNEL_JOB", 1)
+        return mock.patch("polycore.derivatives.SMALLEST_KERNEL_JOB", 1)
 
 
 INTERFACES = {

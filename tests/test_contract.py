@@ -190,4 +190,13 @@ class TestHardStandardization:
 def test_a_domain_far_from_zero_in_float32(interface, width):
     """The domain's center is no float32, and a compiler must not fold away what it lacks."""
     expansion = interface(1, degree=2, domain=(1.7e9, 1.7e9 + width))
-    assert_close(expansion.expand(column(1.7e9)), [[-1, 1]], np.float32)
+    if hasattr(interface, "narrows_input"):  # it cannot know that x was never wider
+        with pytest.raises(ValueError, match="cannot tell apart"):
+            expansion.expand(column(1.7e9))
+    else:
+        assert_close(expansion.expand(column(1.7e9)), [[-1, 1]], np.float32)
+
+
+def test_halves_that_cannot_resolve_the_domain_are_refused(interface):
+    with pytest.raises(ValueError, match="cannot tell apart"):
+        interface(1, degree=2, domain=(2000, 2025)).expand(np.float16([[2010]]))

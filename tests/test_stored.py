@@ -100,7 +100,7 @@ def test_keras_file_in_a_fresh_process(backend, folder, tmp_path):
         model = keras.saving.load_model({str(folder / "model.keras")!r})
         np.testing.assert_allclose(model.predict(x), y, atol=1e-6)
         model.layers[0].adapt(x, reset=False)
-        assert model.get_weights()[0] == 24
+        assert model.layers[0].count.numpy() == 24
         np.testing.assert_allclose(model.predict(x), y, atol=1e-6)
         """,
         cwd=tmp_path,
