@@ -5,7 +5,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
+from polycore.arrays import resolution, tables
 from polycore.arrays.numpy_input import floats, is_on_gpu
+from polycore.arrays.refusals import Origin
 from polycore.terms.domains import Domain, widened
 from polycore.terms.families import Family, Laguerre, check_family
 
@@ -24,9 +26,12 @@ def domain_of(x: ArrayLike, family: Family = "legendre") -> Domain:
     (array([10.]), array([30.]))
     """
     family = check_family(family)
-    rows = floats("x", _on_host(x))
+    rows = floats("x", source := _on_host(x))
     if not rows.ndim or not rows.size:
         raise ValueError(f"x has shape {rows.shape}, expected (..., d) with at least one value")
+    if rows.dtype == np.float64:  # which huge integers and times have become
+        table = source if rows.ndim == 2 else np.reshape(source, (-1, rows.shape[-1]))
+        resolution.check(resolution.spans_of(tables.read(Origin("x", table))))
     ends = [_interval(values, family) for values in np.moveaxis(rows, -1, 0)]
     return widened(*np.transpose(ends))
 
@@ -34,7 +39,7 @@ def domain_of(x: ArrayLike, family: Family = "legendre") -> Domain:
 def _on_host(x: Any) -> ArrayLike:
     if hasattr(x, "detach"):  # NumPy refuses a torch tensor that has a gradient or is bfloat16
         x = x.detach().cpu()
-        return x.float() if x.element_size() < 4 else x
+        return (x.float() if x.element_size() < 4 else x).numpy(force=True)
     if is_on_gpu(x):
         raise ValueError("x is on a GPU, expected an array on the CPU; copy it there first")
     return x

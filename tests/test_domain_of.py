@@ -76,3 +76,9 @@ def test_a_layer_learns_a_parabola_in_years():
 def test_refusals(arguments, error, message):
     with pytest.raises(error, match=message):
         domain_of(*arguments)
+
+
+@pytest.mark.parametrize("hold", [np.array, pd.DataFrame, torch.tensor, lambda x: [x, x]])
+def test_integers_that_float64_cannot_tell_apart_are_refused(hold):
+    with pytest.raises(ValueError, match="varies too little"):
+        domain_of(hold([[1_700_000_000 * 10**9 + step] for step in range(100)]))
