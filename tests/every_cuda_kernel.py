@@ -25,7 +25,7 @@ def main():
         for n, d, degree in SHAPES:
             x = torch.rand(n, d, device=DEVICE, requires_grad=True)
             for layer in (
-                PolynomialLinear(d, 3, degree, device=DEVICE),
+                PolynomialLinear(d, 3, degree, device=DEVICE, family="legendre", domain=(0, 1)),
                 PolynomialExpansion(d, degree, DEVICE),
             ):
                 layer.update_standardization(x)

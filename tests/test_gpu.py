@@ -9,8 +9,8 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from polycore import Basis, Standardizer
-from polycore.adapters.torch import PolynomialExpansion, PolynomialLinear, cuda
+from polycore import Basis, Jacobi, Standardizer
+from polycore.adapters.torch import PolynomialExpansion, PolynomialLinear, cuda, interop
 from tests import oracle
 from tests.strategies import sample
 
@@ -75,7 +75,9 @@ def test_polynomial_linear(n, d, degree, outputs):
 
 
 @pytest.mark.parametrize("dtype", ["f", "d"])
-@pytest.mark.parametrize(("n", "d", "degree"), [(70_001, 10, 3), (4001, 16, 4), (5, 6, 22)])
+@pytest.mark.parametrize(
+    ("n", "d", "degree"), [(70_001, 10, 3), (4001, 16, 4), (5, 6, 22), (9, 44, 2)]
+)
 def test_large_jvp_and_evaluate(n, d, degree, dtype):
     import cupy
 
@@ -164,6 +166,43 @@ def test_compile(kind, mode):
         assert {"polycore::expand", "polycore::gradients"} <= {e.name for e in profile.events()}
 
 
+def trained_on(low, high, n):
+    """A layer with that domain and its statistics, and points within it."""
+    layer = PolynomialLinear(7, 2, 3, device="cuda", family=Jacobi(1, 2), domain=(low, high))
+    x = (low + high) / 2 + (high - low) / 2 * random(n, 7)
+    layer.update_standardization(x)
+    return layer, x
+
+
+@pytest.mark.parametrize("n", [300, 200_001])
+@pytest.mark.parametrize("recorder", ["graph", "reduce-overhead"])
+def test_a_checkpoint_loaded_after_a_capture_brings_its_domain_and_statistics(recorder, n):
+    layer, x = trained_on(-1, 1, n)
+    if recorder == "graph":
+        step(layer, x)  # autograd sets itself up outside the capture
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
+            results = step(layer, x)
+    else:
+        torch.compiler.reset()
+        compiled = torch.compile(layer, fullgraph=True, mode=recorder)
+        for _ in range(3):  # a warm-up, the capture and a replay
+            step(compiled, x)
+    for low, high in [(280, 320), (1e5, 1.02e5)]:
+        trained, points = trained_on(low, high, n)
+        layer.load_state_dict(trained.state_dict())
+        x.copy_(points)
+        if recorder == "graph":
+            graph.replay()
+        else:
+            with torch.compiler.set_stance("fail_on_recompile"):
+                results = step(compiled, x)
+        # The weights' gradient sums float32 over all the rows, so the reference is the same card.
+        for actual, wanted in zip(results, step(trained, x), strict=True):
+            assert_close(actual, wanted)
+        oracle.assert_close(results[0][:99].cpu(), trained.cpu()(x[:99].cpu()).detach(), "f")
+
+
 @pytest.mark.parametrize("n", [301, 70_001])
 def test_strided_input(n):
     layer, base = PolynomialLinear(10, 3, 3).to("cuda", torch.float64), random(2 * n, 21).double()
@@ -209,6 +248,16 @@ def test_halves_are_rounded_once(dtype):
         assert layer(x).dtype == torch.float32
 
 
+def test_scratch_memory_is_bounded():
+    layer, x = PolynomialLinear(50, 8, 4, device="cuda"), random(2048, 50)
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    layer.update_standardization(x)
+    step(layer, x)
+    results = 3 * layer.weight.nbytes  # its gradient, and the copies of the statistics
+    assert torch.cuda.max_memory_allocated() - before <= 128 * 2**20 + results
+
+
 def test_output_past_32_bits():
     layer, x = PolynomialExpansion(32, 2, "cuda"), random(7_700_001, 32, dtype=torch.bfloat16)
     out = layer(x.requires_grad_())
@@ -241,8 +290,9 @@ def test_nested_derivatives():
 def test_without_the_extra(monkeypatch, request):
     layer, x = PolynomialExpansion(4, 3, "cuda"), random(50, 4)
     monkeypatch.setitem(sys.modules, "polycore.kernels.cuda", None)
-    cuda._working_gpu.cache_clear()
-    request.addfinalizer(cuda._working_gpu.cache_clear)
+    for remembered in (cuda._working_gpu, interop._has_kernels):
+        remembered.cache_clear()
+        request.addfinalizer(remembered.cache_clear)
     with pytest.warns(UserWarning, match=r"polycore-features\[cu1") as caught:
         layer.update_standardization(x)
         results = step(layer, x)

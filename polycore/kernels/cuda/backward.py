@@ -1,4 +1,7 @@
-"""The CUDA sweep from a cotangent of the terms to that of x: the phases of `program`.
+"""The CUDA sweep from a cotangent of the terms to that of x. It runs the phases of `program`.
+
+A slot's *adjoint* is the gradient by that slot. The cotangent is loaded a *panel* of columns at a
+time, since a whole row of it may not fit in the tile.
 
 With directions, the same sweep is differentiated along them: adjoints and partial sums have planes
 as the slots do. Leibniz's rule holds for them, since no adjoint shares an input with its slot. The
@@ -72,6 +75,7 @@ def pull_back(tile_format: TileFormat, is_weighted: bool) -> DoTile:
         start: int,
         matrices: Matrices,
     ) -> None:
+        """Copies the panel that begins at column `start`, times the terms' factors, to the tile."""
         loaded = cuda.local.array(n_loaded, real)
         item, items = u32(cuda.threadIdx.x), u32(sizes.groups * sizes.panel)
         while item < items:
@@ -94,7 +98,7 @@ def pull_back(tile_format: TileFormat, is_weighted: bool) -> DoTile:
 
     @device_function
     def share_of(memory: Pointer, sizes: Sizes, base: int, entry: int, subset: int) -> Quad:
-        """One plane of an entry's product."""
+        """The plane `subset` of the product of the two places that an entry names."""
         source, other = unpack(entry)
         if n_directions:
             if source >= u32(sizes.plane):
@@ -109,6 +113,7 @@ def pull_back(tile_format: TileFormat, is_weighted: bool) -> DoTile:
     def sum_segments(
         memory: Pointer, origin: int, sizes: Sizes, transpose: Transpose, start: int, count: int
     ) -> None:
+        """Runs one phase. A *team* has a thread for each group, and sums one segment at a time."""
         item, group = split(cuda.threadIdx.x, sizes.groups)
         base, teams = u32(origin + group * sizes.pitch), split(sizes.threads, sizes.groups)[0]
         entries, items = cuda.local.array(SEGMENT, word), u32(planes * count)

@@ -178,8 +178,6 @@ def _arithmetics(statistics: Statistics) -> tuple[str, ...]:
 
 def _default_domain(plan: Plan) -> Intervals | None:
     """What stands in for a missing domain, if the family's polynomial of degree 1 is not x."""
-    if plan.options.domain is not None:
-        return Intervals(np.array(plan.options.domain), {})
     if not plan.mapping(np.float64).size:
         return None
     return Intervals(np.repeat([[-1.0], [1.0]], plan.n_features, axis=1), {})

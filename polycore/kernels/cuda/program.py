@@ -14,7 +14,7 @@ import numpy as np
 from polycore.terms.families import recurrence_of
 from polycore.terms.plan import ONE, Plan, starts, unroll
 
-SEGMENT = 16  # the most products that one thread sums in a phase
+SEGMENT = 16  # the most products that one thread sums in a phase; their entries fit its registers
 WARP = 32
 
 

@@ -15,7 +15,7 @@ u64 = np.uint64
 
 @device_function
 def _places(index: int) -> tuple[np.uint64, ...]:
-    """Unsigned, or Numba would test each for counting from the end."""
+    """The indices of a quad. They are unsigned, or Numba would test each for being negative."""
     at = u64(index) * u64(4)
     return at, at + u64(1), at + u64(2), at + u64(3)
 
@@ -59,7 +59,7 @@ def shift(a: Quad, offset: float) -> Quad:
 
 @device_function
 def times_unless_zero(a: Quad, b: Quad) -> Quad:
-    """The product, where a zero in `a` also silences NaN and infinity."""
+    """The product, which is zero wherever `a` is, even if `b` is NaN or infinite."""
     return (
         a[0] * b[0] if a[0] != 0 else a[0],
         a[1] * b[1] if a[1] != 0 else a[1],

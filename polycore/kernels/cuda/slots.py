@@ -45,7 +45,11 @@ def product(memory: Pointer, base: int, left: int, right: int) -> Quad:
 
 @device_function
 def leibniz(memory: Pointer, sizes: Sizes, base: int, left: int, right: int, subset: int) -> Quad:
-    """A product's plane, other than the first. A zero derivative silences NaN and infinity."""
+    """Any plane of a product but the first, by Leibniz's rule.
+
+    A zero derivative times NaN or infinity counts as zero, so that a bad input reaches only the
+    derivatives that hold it.
+    """
     own = u32(base + subset * sizes.plane)
     total = add(
         times_unless_zero(get(memory, own + left), get(memory, base + right)),
@@ -73,12 +77,13 @@ def slot_functions(tile_format: TileFormat) -> SlotFunctions:
     mapping_of = scaling_functions(tile_format.dtype).mapping_of
     read, unpack = tile.read, tile.unpack
     n_directions, planes = tile_format.directions, 2**tile_format.directions
-    # Without directions no slope is zero by construction, so none has to silence anything.
+    # Only directions make slopes that are zero by construction, and so need the guard of `leibniz`.
     slope_times = times_unless_zero if n_directions else multiply
     adjoint_times = times_unless_either_is_zero if n_directions else times_unless_zero
 
     @device_function
     def order_of(sizes: Sizes, subset: int) -> int:
+        """The total order of a subset of the directions."""
         order = 0
         if n_directions:
             for at in range(n_directions):
@@ -99,7 +104,7 @@ def slot_functions(tile_format: TileFormat) -> SlotFunctions:
 
     @device_function
     def rise_of(order: int, t: Quad, lower: Quad, slope: Quad) -> Quad:
-        """That derivative of t * f, from f's of one order less and of the same order."""
+        """The derivative of t * f of that order, from f's `lower` derivative and its `slope`."""
         return add(scale(lower, real(order)), slope_times(slope, t))
 
     @device_function
@@ -145,7 +150,8 @@ def slot_functions(tile_format: TileFormat) -> SlotFunctions:
         first: int,
         matrices: Matrices,
     ) -> None:
-        cuda.syncthreads()
+        """Fills every plane of slot 0 and of the factors. A thread takes one input of a group."""
+        cuda.syncthreads()  # the last tile may still be in use
         group = u32(cuda.threadIdx.x)
         if group < sizes.groups:
             for subset in range(planes):

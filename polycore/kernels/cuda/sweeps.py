@@ -33,10 +33,9 @@ class _TermColumn(NamedTuple):
 def _term_functions(
     tile_format: TileFormat,
 ) -> tuple[Callable[..., _TermColumn], Callable[..., Quad]]:
-    unpack, statistics_of = (
-        tile_functions(tile_format).unpack,
-        scaling_functions(tile_format.dtype).statistics_of,
-    )
+    """Device functions that look up a column's table entries, and compute its term for a group."""
+    unpack = tile_functions(tile_format).unpack
+    statistics_of = scaling_functions(tile_format.dtype).statistics_of
     last_plane = 2**tile_format.directions - 1
 
     @device_function
@@ -61,7 +60,10 @@ def _term_functions(
 def _by_column(
     tile_format: TileFormat, prepare: Callable[..., None], visit: Callable[..., None]
 ) -> DoTile:
-    """Threads each keep to a column, so that its table entries load once."""
+    """A sweep in which each thread keeps to a column, so that it loads the table entries once.
+
+    `prepare` fills the tile's memory, and `visit` does one column for every period-th group.
+    """
     memory_of, look_up = tile_functions(tile_format).memory_of, _term_functions(tile_format)[0]
 
     @device_function
@@ -75,7 +77,8 @@ def _by_column(
     ) -> None:
         memory, origin = memory_of(workspace, sizes)
         prepare(memory, origin, tables, sizes, scaling, first, matrices)
-        # Starting early puts each warp on whole sectors. Running sums need one owner instead.
+        # The first few threads skip their turn, so that each warp writes whole sectors. Running
+        # sums have an alignment of 1 instead, since each must always go to the same thread.
         lead = u32(first * sizes.terms & sizes.alignment - 1)
         item = u32(cuda.blockIdx.y * sizes.span + cuda.threadIdx.x)
         end = u32(min((cuda.blockIdx.y + 1) * sizes.span, sizes.period * sizes.terms + lead))
@@ -90,6 +93,7 @@ def _by_column(
 
 
 def expand(tile_format: TileFormat) -> DoTile:
+    """Writes the terms to `out`."""
     term, write = _term_functions(tile_format)[1], tile_functions(tile_format).write
 
     @device_function
@@ -112,9 +116,9 @@ def expand(tile_format: TileFormat) -> DoTile:
 
 
 def moments(tile_format: TileFormat) -> DoTile:
-    """Welford's update of `out`, which starts as zeros (blocks * period, 4, P).
+    """Updates `out` by Welford's method. It starts as zeros, (sets of rows, 4, P).
 
-    The four are the count, the mean, the sum of squared deviations and the largest deviation.
+    The four rows are the count, the mean, the sum of squared deviations and the largest deviation.
     """
     term = _term_functions(tile_format)[1]
 
@@ -148,16 +152,10 @@ def moments(tile_format: TileFormat) -> DoTile:
 
 
 def weight_gradient(tile_format: TileFormat) -> DoTile:
-    """Adds shares of cotangent.T @ terms to `out`, at first zeros (blocks * period * k, P)."""
-    real, term, planes = (
-        number_type(tile_format.dtype),
-        _term_functions(tile_format)[1],
-        2**tile_format.directions,
-    )
-    fill_slots, hold_outputs = (
-        slot_functions(tile_format).fill_slots,
-        tile_functions(tile_format).hold_outputs,
-    )
+    """Adds cotangent.T @ terms to `out`, where each set of rows has k rows of its own."""
+    real, term = number_type(tile_format.dtype), _term_functions(tile_format)[1]
+    fill_slots = slot_functions(tile_format).fill_slots
+    hold_outputs, planes = tile_functions(tile_format).hold_outputs, 2**tile_format.directions
 
     @device_function
     def prepare(
@@ -206,20 +204,13 @@ def weight_gradient(tile_format: TileFormat) -> DoTile:
 
 
 def evaluate(tile_format: TileFormat, at_once: int) -> DoTile:
-    """terms @ weights.T, for so many outputs at once.
+    """Computes terms @ weights.T, for `at_once` outputs in each pass over the terms.
 
     `period` threads share the columns of a group, and then add up their sums in a tree.
     """
-    real, tile, (look_up, term) = (
-        number_type(tile_format.dtype),
-        tile_functions(tile_format),
-        _term_functions(tile_format),
-    )
-    memory_of, write, fill_slots = (
-        tile.memory_of,
-        tile.write,
-        slot_functions(tile_format).fill_slots,
-    )
+    real, (look_up, term) = number_type(tile_format.dtype), _term_functions(tile_format)
+    memory_of, _, _, write, _ = tile_functions(tile_format)
+    fill_slots = slot_functions(tile_format).fill_slots
     n_totals, planes = 4 * at_once, 2**tile_format.directions
 
     @device_function

@@ -22,6 +22,7 @@ u32 = cast(Callable[[int], int], np.uint32)
 
 @device_function
 def split(index: int, size: int) -> tuple[int, int]:
+    """`divmod` in 32 bits, which takes a card far fewer instructions than in 64."""
     quotient = u32(u32(index) // u32(size))
     return quotient, u32(index - quotient * u32(size))
 
@@ -33,7 +34,7 @@ def has_row(sizes: Sizes, first: int, group: int, k: int) -> int:
 
 @device_function
 def first_row(sizes: Sizes, tile: int) -> int:
-    """A later tile has a later first row."""
+    """The first row of a tile. It rises with the tile, so a block can stop once past the end."""
     band, place = split(tile, split(sizes.stride, sizes.groups)[0])
     return 4 * sizes.stride * band + sizes.groups * place
 
@@ -76,7 +77,7 @@ def tile_functions(tile_format: TileFormat) -> TileFunctions:
 
     @device_function
     def read(matrix: Matrix, sizes: Sizes, first: int, group: int, column: int) -> Quad:
-        """A streaming load, which leaves the tables in the cache."""
+        """Reads a group's column by streaming loads, which leave the tables in the cache."""
         data, step = matrix.data, sizes.stride * matrix.row_step
         at = (first + group) * matrix.row_step + column * matrix.column_step
         return (
