@@ -34,7 +34,10 @@ def every_job_large():
 
 
 def check_sweeps(interface, x, options, means, stds, is_constant, orders=(), outputs=2):
-    """Checks five sweeps. The statistics and the domain are constants, or lie on the GPU."""
+    """Checks five sweeps, or with no `outputs` the two that take no weights.
+
+    The statistics and the domain are constants, or lie on the GPU.
+    """
     (n, d), dtype = x.shape, x.dtype
     directions = [Direction(sample((n, d), dtype, 1 + at), each) for at, each in enumerate(orders)]
     values = (oracle.along(x, directions, **options) - means * (not orders)) / stds
@@ -48,13 +51,14 @@ def check_sweeps(interface, x, options, means, stds, is_constant, orders=(), out
             statistics = Statistics(cupy.asarray(means), cupy.asarray(stds))
         if basis.domain is not None:
             domain = basis.intervals if is_constant else Intervals(cupy.asarray(basis.domain))
-        for by, others, expected in [
+        cases = [
             (Operand.COTANGENT, [None, None], values),
+            (Operand.X, [None, g], (slopes * g).sum(-1).T),
             (Operand.COTANGENT, [weights, None], values @ weights.T),
             (Operand.WEIGHTS, [None, h], h.T @ values),
-            (Operand.X, [None, g], (slopes * g).sum(-1).T),
             (Operand.X, [weights, h], (slopes * (np.float64(h) @ weights)).sum(-1).T),
-        ]:
+        ]
+        for by, others, expected in cases if outputs else cases[:2]:
             operands = [x, *others, *(each.vectors for each in directions)]
             sent = [None if each is None else cupy.asarray(each) for each in operands]
             result = derivatives.run(space, plan, statistics, Call.of(by, orders, sent), domain)

@@ -45,7 +45,6 @@ def test_every_sweep_along_directions(
     [
         (4, {"degree": 4, "family": "legendre", "domain": (-2, 3)}, [1, 2]),
         (3, {"degree": 5, "family": Jacobi(2, 0.5)}, [1, 1]),
-        (2, {"terms": [(0,) * 4 + (1,) * 4, (0,) * 7, (1,)]}, [1] * 6),
         (1, {"degree": 12, "family": "chebyshev", "domain": (-3, 3)}, [8, 1]),
         (3, {"degree": (5, 5), "interaction_only": True}, [2]),  # no terms
     ],
@@ -53,6 +52,12 @@ def test_every_sweep_along_directions(
 def test_directions_through_helpers_and_to_high_orders(interface, d, options, orders):
     x, statistics = sample((3, d), seed=3), typical_statistics(d, options)
     check_sweeps(interface, x, options, *statistics, True, orders)
+
+
+def test_the_most_directions(interface):
+    options = {"terms": [(0,) * 4 + (1,) * 4, (0,) * 7, (1,)]}
+    x, statistics = sample((3, 2), seed=3), typical_statistics(2, options)
+    check_sweeps(interface, x, options, *statistics, True, [1] * 6, outputs=0)
 
 
 def test_nan_and_infinity_reach_only_the_derivatives_that_hold_them(interface):

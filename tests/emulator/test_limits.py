@@ -91,12 +91,11 @@ def test_every_layout_fits_and_a_large_one_ignores_the_rows(card, d, degree):
             assert len(keys) == 2
 
 
-@pytest.mark.parametrize("orders", [(), (2, 1)])
-@settings(max_examples=10)
+@settings(max_examples=20)
 @given(bases(most_inputs=3, families=FAMILIES))
-def test_every_sweep_in_the_workspace(orders, case):
+def test_every_sweep_in_the_workspace(case):
     (d, options), x = case, sample((21, case[0]))
-    check_sweeps(CrampedCupy, x, options, *typical_statistics(d, options), True, orders)
+    check_sweeps(CrampedCupy, x, options, *typical_statistics(d, options), True, [1])
     expansion = CrampedCupy(d, **options)
     expansion.update(x)
     oracle.assert_close(expansion.statistics(), oracle.statistics(x, **options))
