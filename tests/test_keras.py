@@ -2,6 +2,7 @@
 
 import json
 import zipfile
+from functools import partial
 
 import h5py
 import keras
@@ -15,6 +16,7 @@ from polycore.adapters.keras import PolynomialExpansion, backends
 from polycore.arrays.spaces import HOST
 from tests import oracle
 from tests.oracle import assert_close
+from tests.processes import ROOT
 from tests.strategies import sample
 
 X = sample((64, 3), np.float32)
@@ -34,8 +36,10 @@ def standardized(x, **options):
 
 
 def weights_for(x, degree):
+    """The weights of a layer without a domain that was adapted to x."""
     means, stds = oracle.statistics(x, degree=degree)
-    return [np.array(float(len(x))), means, stds, stds]
+    basis, *_, domain = model_of(PolynomialExpansion(degree)).get_weights()
+    return [basis, means, stds, stds, np.array(float(len(x))), domain]
 
 
 class Subclassed(keras.Model):
@@ -213,10 +217,10 @@ def test_a_sequential_does_not_round_the_input_to_a_half():
     assert model.predict(np.float32([[2025]]), verbose=0).tolist() == [[2025]]
 
 
-def test_a_far_domain_survives_compilation():
-    model = model_of(PolynomialExpansion(1, domain=(1.7e9, 1.7e9 + 3700)))
+def test_a_domain_keeps_its_digits_when_compiled():
+    model = model_of(PolynomialExpansion(1, domain=(2000.1, 2000.3)))
     model.compile(jit_compile=BACKEND != "torch")
-    assert_close(model.predict(np.float32([[1.7e9]]), verbose=0), [[-1]], "f")
+    assert abs(model.predict(np.float32([[2000.25]]), verbose=0) - 0.5) < 1e-6
 
 
 def write_weights(path, model, arrays):
@@ -264,7 +268,12 @@ def test_statistics_that_arrive_after_compiling_are_served_or_refused(way, tmp_p
 @pytest.mark.parametrize("way", ["layer", "model", "file"])
 @pytest.mark.parametrize(
     ("position", "value", "message"),
-    [(0, -1, "count holds -1"), (1, np.nan, "means holds nan"), (2, 0, "stds holds 0")],
+    [
+        (1, np.nan, "means holds nan"),
+        (2, 0, "stds holds 0"),
+        (4, -1, "count holds -1"),
+        (5, 1, "domain is empty"),
+    ],
 )
 def test_unsound_statistics_change_nothing(way, position, value, message, tmp_path):
     model, arrays = model_of(PolynomialExpansion(2)), weights_for(X[:, :1], 2)
@@ -279,21 +288,193 @@ def test_one_weight_is_checked_beside_the_others():
     model.layers[0].stds.assign([4.0])
     assert_refused(model, lambda: model.layers[0].stds.assign([0.0]), "stds holds 0")
     assert model.predict(np.float32([[10]]), verbose=0).tolist() == [[2]]
+    model.layers[0].count.assign(7)
+    assert model.layers[0].count.numpy() == 7
 
 
-@pytest.mark.parametrize("options", [{"degree": 3}, {"domain": (0, 1)}, {"family": "legendre"}])
-def test_weights_of_another_basis_are_refused(options, tmp_path):
-    source, model = model_of(PolynomialExpansion(**options)), model_of(PolynomialExpansion(2))
-    source.layers[0].adapt(X[:, :1])
-    source.save_weights(path := tmp_path / "other.weights.h5")
-    assert_refused(model, lambda: model.load_weights(path), "Basis")
+READINGS = sample((64, 2)) * [20, 1000] + [300.1, 101_000.1]
 
 
-def test_weights_of_another_size_are_refused(tmp_path):
-    model = model_of(PolynomialExpansion(2))
-    for way in ("layer", "model", "file"):
-        write = ways_in(model, tmp_path)[way]
-        assert_refused(model, lambda write=write: write(weights_for(X[:, :1], 3)), "shape")
+def named_model(layer):
+    """Orbax finds weights by their names."""
+    layer.name = "terms"
+    model = keras.Sequential([keras.Input((2,)), layer, layers.Dense(1, name="head")], name="model")
+    model.compile(keras.optimizers.SGD(0.0), "mse", jit_compile=BACKEND == "jax")
+    return model
+
+
+def by_file(name):
+    def carry(source, folder):
+        (source.save_weights if "weights" in name else source.save)(folder / name)
+        return lambda model: model.load_weights(folder / name)
+
+    return carry
+
+
+def by_orbax(source, folder):
+    saver = keras.callbacks.OrbaxCheckpoint(folder / "orbax", save_on_background=False)
+    source.fit(READINGS, READINGS[:, 0], batch_size=64, callbacks=[saver], verbose=0)
+    return lambda model: model.load_weights(folder / "orbax")
+
+
+def by_the_backend(source, folder):
+    if BACKEND == "tensorflow":
+        import tensorflow as tf
+
+        path = tf.train.Checkpoint(layers=source.layers).write(str(folder / "checkpoint"))
+        return lambda model: tf.train.Checkpoint(layers=model.layers).read(path).assert_consumed()
+    return lambda model: model.set_state_tree(source.get_state_tree("numpy_array"))
+
+
+def tensors_of(model):
+    return [ops.convert_to_tensor(each.numpy(), each.dtype) for each in model.weights]
+
+
+ROUTES = {
+    "arrays": lambda source, _: lambda model: model.set_weights(source.get_weights()),
+    "tensors": lambda source, _: lambda model: model.set_weights(tensors_of(source)),
+    **{name: by_file(name) for name in ("model.keras", "model.weights.h5", "model.h5")},
+    "orbax": by_orbax,
+    "the backend's own": by_the_backend,
+}
+
+
+@pytest.mark.parametrize("route", ROUTES)
+def test_a_checkpoint_carries_the_domain_and_refuses_other_terms(route, tmp_path):
+    options = {"degree": 2, "family": polycore.Jacobi(1, 2), "domain": polycore.domain_of(READINGS)}
+    source, x = named_model(PolynomialExpansion(**options)), np.float32(READINGS)
+    source.layers[0].adapt(x)
+    kernel, bias = source.layers[1].get_weights()
+    load = ROUTES[route](source, tmp_path)
+    for domain in (None, polycore.domain_of(x[:5])):
+        model = named_model(PolynomialExpansion(**options | {"domain": domain}))
+        model.predict(x, batch_size=64, verbose=0)  # so that a trace must follow
+        load(model)
+        assert model.layers[0].basis == polycore.Basis(2, **options)
+        assert model.layers[0].get_config() == source.layers[0].get_config()
+        predicted = model.predict(x, batch_size=64, verbose=0)
+        assert_close(predicted, standardized(x, **options) @ kernel + bias, "f")
+    reordered = oracle.list_terms(2, 2)[::-1]
+    for other in ({"family": polycore.Jacobi(2, 1)}, {"terms": reordered}, {"degree": 3}):
+        model = named_model(PolynomialExpansion(**options | other | {"domain": (0, 1)}))
+        message = "other terms|shape" if "degree" in other else "other terms"  # Dense may be first
+        assert_refused(model.layers[0], partial(load, model), message)
+
+
+def test_weights_that_the_backend_writes_in_place_are_followed_or_refused():
+    """torch's `load_state_dict` does so. The other backends have no such route."""
+    source, model = (named_model(PolynomialExpansion(domain=each)) for each in [(0, 5), None])
+    other, x = named_model(PolynomialExpansion(family="hermite")), np.float32(READINGS)
+
+    def load(model):
+        if BACKEND == "torch":
+            return model.load_state_dict(source.state_dict())
+        return model.set_weights(source.get_weights())
+
+    load(model)
+    assert model.layers[0].basis == source.layers[0].basis
+    assert_close(model.predict(x, verbose=0), source.predict(x, verbose=0), "f")
+    with pytest.raises(ValueError, match="other terms"):
+        load(other)
+        other(x)
+
+
+def test_orbax_restores_a_layer_that_was_adapted_before_it_joined_a_model(tmp_path):
+    layer = PolynomialExpansion(2, family=polycore.Laguerre(1), domain=(0, 2e5), name="terms")
+    layer.adapt(READINGS)
+    by_orbax(named_model(layer), tmp_path)
+    loaded = keras.saving.load_model(tmp_path / "orbax").layers[0]
+    assert loaded.basis == layer.basis
+    for actual, expected in zip(loaded.get_weights(), layer.get_weights(), strict=True):
+        np.testing.assert_array_equal(actual, expected)
+
+
+def test_weights_can_be_averaged():
+    layer = PolynomialExpansion.from_basis(polycore.Basis(2, 2, domain=(0.1, 0.7)))
+    layer.set_weights([0.3 * each + 0.7 * each for each in layer.get_weights()])
+    assert_close(layer.basis.domain, [[0.1] * 2, [0.7] * 2], "f")
+
+
+OLD = ROOT / "tests" / "stored" / "2" / "keras"
+OLD_X = np.float32([[a, b] for a in (0, 1, 2, 4) for b in (1, 2, 5)])
+OLD_OPTIONS = {"terms": [(0,), (0, 1, 1)], "family": "legendre", "domain": (0, 5)}
+
+
+def test_format_2_weights_load_with_the_domain_that_the_layer_has(tmp_path):
+    def blank(**options):
+        layer = PolynomialExpansion(**OLD_OPTIONS | options, name="terms")
+        return keras.Sequential([keras.Input((2,)), layer], name="model")
+
+    models = [keras.saving.load_model(OLD / "model.h5"), blank(), blank(), blank()]
+    models[1].load_weights(OLD / "model.weights.h5")
+    models[2].set_weights(models[0].get_weights())
+    old = {
+        name: getattr(models[0].layers[0], name) for name in ("count", "means", "spreads", "stds")
+    }
+    if BACKEND == "tensorflow":
+        import tensorflow as tf
+
+        tf.train.Checkpoint(model=models[3]).read(str(OLD / "checkpoint")).expect_partial()
+    else:
+        models[3].set_state_tree({"non_trainable_variables": {"model": {"terms": old}}})
+    for model in models:
+        assert_close(model.predict(OLD_X, verbose=0), standardized(OLD_X, **OLD_OPTIONS), "f")
+        assert model.layers[0].count.numpy() == 12
+    other = blank(domain=(0, 6))
+    assert_refused(other, lambda: other.load_weights(OLD / "model.weights.h5"), "Basis")
+
+
+def test_from_basis():
+    options = {"terms": [(0,), (1, 1, 2)], "family": "hermite", "domain": ([0, 1, 2], 3)}
+    basis = polycore.Basis(3, **options)
+    for given, expected in [
+        (basis, oracle.expand(X, **options)),
+        (polycore.Standardizer(basis).update(X), standardized(X, **options)),
+    ]:
+        layer = PolynomialExpansion.from_basis(given, lowered=True, name="terms")
+        assert (layer.basis, layer.name, layer.lowered) == (basis, "terms", True)
+        assert_close(model_of(layer, d=3).predict(X, verbose=0), expected, "f")
+    assert layer.count.numpy() == len(X)
+
+
+def test_a_domain_written_as_a_pair_for_each_input_is_refused():
+    with pytest.raises(ValueError, match="ambiguous"):
+        PolynomialExpansion(2, domain=[(280, 320), (1e5, 1.02e5)])
+
+
+class Around(keras.Model):
+    def __init__(self, layer, **options):
+        super().__init__(**options)
+        self.layer = layer
+
+    def call(self, x):
+        return self.layer(x)
+
+
+@pytest.mark.parametrize("has_domain", [True, False])
+@pytest.mark.parametrize("outer", [Around, layers.TimeDistributed])
+def test_an_outer_layer_that_rounds_the_input_is_refused(outer, has_domain):
+    years = np.linspace(2000, 2025, 30, dtype="float32").reshape(10, 3, 1)
+    options = {"degree": 2, "domain": (2000, 2025) if has_domain else None}
+
+    def predict(**keywords):
+        layer = PolynomialExpansion(**options, dtype="mixed_bfloat16")
+        if not has_domain:
+            layer.adapt(years)
+        return ops.convert_to_numpy(outer(layer, dtype="mixed_bfloat16", **keywords)(years))
+
+    with pytest.raises(ValueError, match="autocast=False"):
+        predict()
+    expected = (oracle.expand if has_domain else standardized)(years.reshape(-1, 1), **options)
+    np.testing.assert_allclose(predict(autocast=False).reshape(-1, 2), expected, atol=1e-4)
+
+
+def test_a_far_domain_is_refused_by_a_model_that_is_already_compiled_for_halves():
+    model, years = Around(PolynomialExpansion(2), dtype="mixed_bfloat16"), np.float32([[2012]])
+    model.predict(years, verbose=0)
+    with pytest.raises(ValueError, match="autocast=False"):
+        model.set_weights(model_of(PolynomialExpansion(2, domain=(2000, 2025))).get_weights())
+        model.predict(years, verbose=0)
 
 
 def test_a_model_file_is_served_or_refused_on_loading(tmp_path):
@@ -320,7 +501,7 @@ def keep_64_bits():
 
     def switch(on=True):
         keras.config.set_floatx("float64" if on else "float32")
-        if BACKEND == "torch":
+        if "set_x64_mode" in backends.how_to_keep_64_bits():
             keras.config.set_x64_mode("explicit_x64" if on else "off")
         if BACKEND == "jax":
             import jax
@@ -370,14 +551,19 @@ def test_an_input_too_narrow_for_the_data_is_refused(keep_64_bits):
 
 
 def test_a_far_domain_refuses_an_input_that_keras_would_narrow(keep_64_bits):
-    def predict():
+    def predict(make):
         layer = PolynomialExpansion(1, domain=polycore.domain_of(SECONDS))
-        return model_of(layer, "float64").predict(SECONDS, verbose=0)
+        return make(layer).predict(SECONDS, verbose=0)
 
-    with pytest.raises(ValueError, match="set_floatx"):
-        predict()
+    makers = [model_of, lambda layer: model_of(layer, "float64"), partial(Around, autocast=False)]
+    for make in makers:
+        with pytest.raises(ValueError, match="set_floatx"):
+            predict(make)
     keep_64_bits()
-    assert_close(predict()[:, 0], np.linspace(-1, 1, 600), "f")
+    for make in makers:
+        assert_close(predict(make)[:, 0], np.linspace(-1, 1, 600), "f")
+    with pytest.raises(ValueError, match="autocast=False"):
+        predict(partial(Around, dtype="float32"))
 
 
 @pytest.mark.parametrize(

@@ -1,22 +1,22 @@
 """The TensorFlow function and the Keras layer on TensorFlow, in every mode."""
 
 import functools
-import itertools
 
 import keras
 import numpy as np
 import pytest
 import tensorflow as tf
 
-from polycore import Basis
+from polycore import Basis, Jacobi, Standardizer, derivatives
 from polycore.adapters.keras import PolynomialExpansion
-from polycore.adapters.tensorflow import callback, expand, internals, operation
+from polycore.adapters.tensorflow import expand, kernels, operation, routing
 from polycore.arrays import memory
 from polycore.arrays.spaces import HOST
 from tests import oracle
 from tests.oracle import assert_close
 from tests.processes import run_python
 from tests.strategies import sample
+from tests.test_tensorflow_derivatives import forward
 
 BASIS, X = Basis(3, 3), sample((4, 3))
 MEANS, STDS = oracle.statistics(sample((30, 3)), degree=3)
@@ -43,36 +43,12 @@ def reverse(f):
     return gradient
 
 
-def forward(f):
-    def tangent(x):
-        with tf.autodiff.ForwardAccumulator(x, tf.cos(x)) as accumulator:
-            out = f(x)
-        return accumulator.jvp(out)
-
-    return tangent
-
-
-def forward_by_tapes(f):
-    """The same as `forward`. Plain operations fail under some nestings of eager accumulators."""
-
-    def tangent(x):
-        with tf.GradientTape() as transposing:
-            with tf.GradientTape() as tape:
-                tape.watch(x)
-                out = f(x)
-            transposing.watch(cotangent := tf.ones(out.shape, out.dtype))
-            gradient = tape.gradient(out, x, cotangent)
-        return transposing.gradient(gradient, cotangent, tf.cos(x))
-
-    return tangent
-
-
-def jacobian(f, method="jacobian"):
+def jacobian(f):
     def matrix(x):
         with tf.GradientTape() as tape:
             tape.watch(x)
             out = f(x)
-        return getattr(tape, method)(out, x)
+        return tape.jacobian(out, x)
 
     return matrix
 
@@ -96,35 +72,6 @@ def picked_rows(f):
     return reverse(lambda x: tf.gather(f(x), [2, 0, 2]))
 
 
-def batch_jacobian(f):
-    return jacobian(f, "batch_jacobian")
-
-
-def vectorized(f):
-    return lambda x: tf.vectorized_map(f, x)
-
-
-def nested(*modes):
-    return lambda f: functools.reduce(lambda inner, mode: mode(inner), reversed(modes), f)
-
-
-NESTINGS = {
-    " over ".join(mode.__name__ for mode in modes): nested(*modes)
-    for depth in (1, 2, 3)
-    for modes in itertools.product([reverse, forward], repeat=depth)
-}
-MODES = NESTINGS | {
-    "value": lambda f: f,
-    "tangent in the gradient only": tangent_in_the_gradient_only,
-    "picked rows": picked_rows,
-    "jacobian": jacobian,
-    "batch jacobian": batch_jacobian,
-    "batch jacobian over reverse": nested(batch_jacobian, reverse),
-    "map": vectorized,
-    "map over reverse": nested(vectorized, reverse),
-    "reverse over map": nested(reverse, vectorized),
-    "reverse over batch jacobian": nested(reverse, batch_jacobian),
-}
 CONTEXTS = {
     "eager": lambda f: f,
     "graph": lambda f: graph(f, 4),
@@ -133,18 +80,10 @@ CONTEXTS = {
 }
 
 
-@functools.cache
-def expected(mode):
-    steps = [
-        {"forward": forward_by_tapes}.get(name) or MODES[name] for name in mode.split(" over ")
-    ]
-    return tf.convert_to_tensor(nested(*steps)(plain)(tf.constant(X)))
-
-
 @pytest.fixture
 def kernel_calls(monkeypatch):
     """The kernels that ran, with their numbers of directions. Small jobs are sent to them too."""
-    monkeypatch.setattr(operation, "SMALLEST_KERNEL_JOB", 0)
+    monkeypatch.setattr(derivatives, "SMALLEST_KERNEL_JOB", 0)
     calls = []
 
     def record(name, run, terms, *arrays):
@@ -161,67 +100,54 @@ def highest_order(kernel_calls):
     return max(directions + (name == "pull_back") for name, directions in kernel_calls)
 
 
+@pytest.mark.parametrize("wrap", ["eager", "graph", "any batch"])
 @pytest.mark.parametrize(
-    ("mode", "wrap"),
-    [
-        *itertools.product(MODES, ["eager", "graph"]),
-        *itertools.product(["reverse", "forward over reverse", "reverse over map"], ["any batch"]),
-    ],
+    ("mode", "last"),
+    [(reverse, ("pull_back", 0)), (picked_rows, ("pull_back", 0)), (forward, ("expand", 1))],
 )
-def test_kernels_equal_plain_operations(mode, wrap, kernel_calls):
-    assert_close(CONTEXTS[wrap](MODES[mode](ours))(tf.constant(X)), expected(mode))
+def test_a_derivative_takes_one_more_kernel(mode, last, wrap, kernel_calls):
+    x = tf.constant(X)
+    assert_close(CONTEXTS[wrap](mode(ours))(x), mode(plain)(x))
+    assert set(kernel_calls) - {("expand", 0)} == {last}
+
+
+@pytest.mark.parametrize("wrap", ["eager", "graph"])
+def test_a_tangent_in_the_gradient_only(wrap, kernel_calls):
+    x, mode = tf.constant(X), tangent_in_the_gradient_only
+    assert_close(CONTEXTS[wrap](mode(ours))(x), mode(plain)(x))
     assert kernel_calls
-    if mode in NESTINGS:
-        assert highest_order(kernel_calls) == mode.count(" over ") + 1
-    if mode in ("reverse", "forward"):
-        last = ("pull_back", 0) if mode == "reverse" else ("expand", 1)
-        assert set(kernel_calls) <= {("expand", 0), last}
 
 
 @pytest.mark.parametrize(
-    ("mode", "wrap"),
+    ("mode", "order"),
     [
-        ("forward over forward", "graph"),
-        ("reverse over forward over reverse", "graph"),
-        ("reverse over batch jacobian", "any batch"),
-        ("reverse over reverse", "xla"),
-        ("forward over reverse", "xla"),
-        ("batch jacobian over reverse", "xla"),
-        ("reverse over batch jacobian", "xla"),
+        (lambda f: reverse(reverse(reverse(f))), 3),
+        (lambda f: forward(reverse(f)), 2),
+        (jacobian, 1),
     ],
 )
-def test_the_lowered_form_equals_plain_operations(mode, wrap):
-    assert_close(CONTEXTS[wrap](MODES[mode](ours))(X), expected(mode))
+def test_derivatives_from_outside_a_graph(mode, order, kernel_calls):
+    assert_close(mode(graph(ours))(tf.constant(X)), mode(plain)(tf.constant(X)))
+    assert highest_order(kernel_calls) >= order
 
 
-@pytest.mark.parametrize("most_inputs", [3, 4])
-def test_large_work_under_xla(most_inputs, monkeypatch):
-    monkeypatch.setattr(operation, "SMALLEST_SLICED_JOB", 0)
-    basis, x = Basis(4, most_inputs), sample((5, 4))
-    call = tf.function(reverse(reverse(lambda x: expand(x, basis))), None, False, True)
-    assert_close(call(x), call.python_function(tf.constant(x)))
-
-
-@pytest.mark.parametrize(
-    "mode",
-    ["reverse over reverse over reverse", "forward", "forward over reverse", "jacobian"],
-)
-def test_derivatives_from_outside_a_graph(mode, kernel_calls):
-    assert_close(MODES[mode](graph(ours))(tf.constant(X)), expected(mode))
-    assert highest_order(kernel_calls) >= mode.count(" over ") + 1
-
-
-@pytest.mark.parametrize("mode", ["forward", "forward over forward", "reverse"])
+@pytest.mark.parametrize("mode", [forward, lambda f: forward(forward(f)), reverse])
 def test_small_work_whose_slope_is_x_plus_x(mode):
-    squares = MODES[mode](lambda x: expand(x, Basis(3, 2, max_interaction=1)))
+    squares = mode(lambda x: expand(x, Basis(3, 2, max_interaction=1)))
     assert_close(graph(squares)(X), squares(tf.constant(X)))
 
 
 def test_more_directions_than_a_kernel_takes(monkeypatch, kernel_calls):
     monkeypatch.setattr(operation, "MOST_DIRECTIONS", 1)
-    mode = "reverse over reverse over reverse"
-    assert_close(MODES[mode](ours)(tf.constant(X)), expected(mode))
+    x, thrice = tf.constant(X), lambda f: reverse(reverse(reverse(f)))
+    assert_close(thrice(ours)(x), thrice(plain)(x))
     assert highest_order(kernel_calls) == 2
+
+
+def test_xla_takes_a_number_of_rows_that_depends_on_the_data():
+    call = graph(lambda x: reverse(ours)(tf.boolean_mask(x, x[:, 0] > 0)), jit_compile=True)
+    x = sample((40, 3))
+    assert_close(call(x), reverse(plain)(tf.constant(x[x[:, 0] > 0])))
 
 
 @pytest.mark.parametrize("shape", [None, [None, None], [None, None, 3]])
@@ -237,7 +163,7 @@ def test_shapes_that_a_graph_leaves_open(shape):
 
 @pytest.mark.parametrize("wrap", ["eager", "graph"])
 @pytest.mark.parametrize("cotangent", [np.ones((4, 19), "f"), np.ones((4, 18)), np.ones(())])
-def test_a_cotangent_of_another_type_or_shape_is_refused(cotangent, wrap):
+def test_a_cotangent_of_another_type_or_shape_is_refused(cotangent, wrap, kernel_calls):
     def gradient(x):
         with tf.GradientTape() as tape:
             tape.watch(x)
@@ -264,6 +190,16 @@ def test_a_far_domain_survives_constant_folding(jit_compile):
     assert_close(call(tf.constant([[1.7e9]])), [[-1]], "f")
 
 
+@pytest.mark.parametrize("rows", [4, None])
+def test_a_gradient_that_is_traced_lowered_can_be_compiled_later(rows):
+    layer, x = PolynomialExpansion(3, lowered=True), np.float32(X)
+    layer.adapt(sample((30, 3)))
+    signature = [tf.TensorSpec([rows, 3])]
+    traced = tf.function(reverse(layer), signature, autograph=False).get_concrete_function()
+    compiled = tf.function(traced, signature, autograph=False, jit_compile=True)
+    assert_close(compiled(x), reverse(plain)(tf.constant(X)), "f")
+
+
 def test_a_traced_function_needs_lowered_to_be_compiled_later(kernel_calls):
     forced = graph(lambda x: expand(x, BASIS, lowered=True)).get_concrete_function()
     assert_close(graph(forced, jit_compile=True)(X), oracle.expand(X, degree=3))
@@ -272,7 +208,7 @@ def test_a_traced_function_needs_lowered_to_be_compiled_later(kernel_calls):
 
 
 def test_kernels_run_in_fit_and_in_parallel_maps(monkeypatch, kernel_calls):
-    monkeypatch.setattr(operation, "SMALLEST_KERNEL_JOB", 2**15)
+    monkeypatch.setattr(derivatives, "SMALLEST_KERNEL_JOB", 2**15)
     x = sample((2100, 3), np.float32)
     model = keras.Sequential([keras.layers.Dense(3), PolynomialExpansion(3), keras.layers.Dense(1)])
     model.compile("sgd", "mse")
@@ -288,14 +224,14 @@ def test_kernels_run_in_fit_and_in_parallel_maps(monkeypatch, kernel_calls):
 
 @pytest.mark.parametrize("wrap", ["eager", "any batch"])
 def test_the_output_is_not_copied(wrap, monkeypatch):
-    addresses, empty = [], callback._SPACE.empty
+    addresses, empty = [], kernels._SPACE.empty
 
     def recording(*arguments):
         array = empty(*arguments)
         addresses.append(array.ctypes.data)
         return array
 
-    monkeypatch.setattr(callback._SPACE, "empty", recording)
+    monkeypatch.setattr(kernels._SPACE, "empty", recording)
     assert [np.asarray(CONTEXTS[wrap](ours)(sample((5000, 3)))).ctypes.data] == addresses
 
 
@@ -313,8 +249,8 @@ def test_a_large_output_is_reused_only_once_it_is_freed(wrap):
 
 
 def test_with_an_accelerator_graphs_stay_off_the_host(monkeypatch, kernel_calls):
-    monkeypatch.setattr(internals, "has_accelerator", lambda: True)
-    assert_close(graph(reverse(ours))(X), expected("reverse"))
+    monkeypatch.setattr(routing, "_has_accelerator", lambda: True)
+    assert_close(graph(reverse(ours))(X), reverse(plain)(tf.constant(X)))
     assert not kernel_calls
     # A branch would wait for the device.
     traced = tf.function(reverse(ours), autograph=False).get_concrete_function(
@@ -327,6 +263,40 @@ def test_large_integers_are_standardized_before_rounding():
     x, statistics = [[1_700_000_000], [1_700_000_002]], (np.float64([1_700_000_001]), np.ones(1))
     out = expand(x, Basis(1, 1), statistics=statistics)
     assert (out.dtype, out.numpy().tolist()) == (tf.float32, [[-1], [1]])
+
+
+def test_dtype_is_what_integers_become():
+    assert expand([[1]], Basis(1, 2), dtype="float64").dtype == tf.float64
+    assert expand([[1.0]], Basis(1, 2), dtype="float64").dtype == tf.float32
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, tf.function], ids=["eager", "graph"])
+def test_halves_that_cannot_resolve_the_domain_are_refused(wrap):
+    years = Basis(1, 2, domain=(2000, 2025))
+    with pytest.raises(ValueError, match="bfloat16, which cannot tell apart"):
+        wrap(lambda x: expand(x, years))(tf.constant([[2012]], tf.bfloat16))
+
+
+@pytest.mark.parametrize("wrap", ["eager", "graph", "any batch", "xla"])
+def test_a_standardizer_is_followed(wrap):
+    options = {"degree": 3, "family": Jacobi(0.5, 2), "domain": (-2, 3)}
+    standardizer, x = Standardizer(Basis(3, **options)), sample((30, 3))
+    call = CONTEXTS[wrap](lambda x: expand(x, standardizer))
+    assert_close(call(X), oracle.expand(X, **options))
+    for stop in (10, 30):
+        means, stds = oracle.statistics(x[:stop], **options)
+        standardizer.update(x[:stop], reset=True)
+        assert_close(call(X), (oracle.expand(X, **options) - means) / stds)
+
+
+def test_a_standardizer_is_exported_as_it_stands(tmp_path):
+    standardizer, x = Standardizer(Basis(1, 1)).update([[0], [4]]), np.float32([[6]])
+    module = Served(lambda x: expand(x, standardizer))
+    tf.saved_model.save(module, tmp_path / "first")
+    assert_close(serve(tmp_path / "first", x), [[2]], "f")
+    standardizer.update([[9]])
+    with pytest.raises(ValueError, match="has since been updated"):
+        tf.saved_model.save(module, tmp_path / "refused")
 
 
 def test_bad_input():
@@ -403,13 +373,9 @@ def test_a_second_export_is_not_left_in_float32(tmp_path):
     module, x = Served(PolynomialExpansion(6)), np.float32([[1e5], [1e7], [1e9]])
     module.layer.build(x.shape)
     tf.saved_model.save(module, tmp_path / "first")
-    module.layer.adapt(x / 1e9)
-    tf.saved_model.save(module, tmp_path / "second")
     module.layer.adapt(x)
-    with pytest.raises(ValueError, match="now need float64"):
-        tf.saved_model.save(module, tmp_path / "refused")
-    tf.saved_model.save(Served(module.layer), tmp_path / "third")
-    assert_close(serve(tmp_path / "third", x), module.layer(x), "f")
+    tf.saved_model.save(module, tmp_path / "second")
+    assert_close(serve(tmp_path / "second", x), module.layer(x), "f")
 
 
 def test_an_export_keeps_the_digits_of_integers_in_a_far_domain(tmp_path):
@@ -419,7 +385,7 @@ def test_an_export_keeps_the_digits_of_integers_in_a_far_domain(tmp_path):
 
 
 def test_exports_run_without_polycore(tmp_path):
-    layer, x = PolynomialExpansion(3), sample((600, 3), np.float32) + 20
+    layer, x = PolynomialExpansion(3, domain=(17.1, 22)), sample((600, 3), np.float32) + 20
     model = keras.Sequential([keras.Input((3,)), layer, keras.layers.Dense(2)])
     layer.adapt(x)
     np.savez(tmp_path / "case", x=x, y=model.predict(x, batch_size=600, verbose=0))
@@ -469,25 +435,22 @@ def test_halves_are_float32_rounded_once(dtype, wrap, kernel_calls):
     assert len(kernel_calls) == (0 if wrap == "xla" else 2)
 
 
-def test_an_export_keeps_integers_out_of_float64_where_it_can(tmp_path):
+def test_an_export_of_integers_needs_float64_only_far_from_zero(tmp_path):
     x = np.int32([[0], [2]])
-    for start, is_wide in [(0, False), (1_700_000_000, True)]:
+    for start in (1_700_000_000, 0):
         model = keras.Sequential([keras.Input((1,), dtype="int32"), PolynomialExpansion(2)])
         model.layers[0].adapt(start + x)
-        model.export(tmp_path / str(start), verbose=False)
-        served = tf.saved_model.load(tmp_path / str(start))
-        assert_close(served.serve(start + x), [[-1, -1], [1, 1]], "f")
-        operations = served.serve.concrete_functions[0].graph.get_operations()
-        assert (
-            any(op.type == "Mul" and op.outputs[0].dtype == tf.float64 for op in operations)
-            == is_wide
-        )
+        model.export(path := str(tmp_path / str(start)), verbose=False)
+        assert_close(serve(path, start + x), [[-1, -1], [1, 1]], "f")
+    content = tf.lite.TFLiteConverter.from_saved_model(path).convert()
+    tensors = tf.lite.Interpreter(model_content=content).get_tensor_details()
+    assert np.float64 not in [tensor["dtype"] for tensor in tensors]
 
 
 @pytest.mark.parametrize("wrap", [lambda f: f, tf.function], ids=["eager", "graph"])
 def test_a_large_output_is_pooled_and_safe_while_any_tensor_shares_it(wrap, monkeypatch):
-    monkeypatch.setattr(memory, "_pool", memory._Pool())
-    monkeypatch.setattr(memory, "_TICK", 30)  # so that nothing expires on a busy machine
+    memory.release()
+    monkeypatch.setattr(memory, "_KEPT_SECONDS", 30)  # so that nothing expires on a busy machine
     terms_of, x = wrap(lambda x: expand(x, BASIS)), tf.fill((80_000, 3), 2.0)
     shared = tf.reshape(terms_of(x), [-1])
     terms_of(x + 1)

@@ -1,7 +1,7 @@
 """`expand` and `evaluate`: checking their arguments, and choosing their float types."""
 
 from collections.abc import Sequence
-from functools import partial
+from functools import lru_cache
 
 import jax
 import jax.numpy as jnp
@@ -9,27 +9,22 @@ import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
 from polycore.adapters.jax import lowering
-from polycore.adapters.jax.packing import Job
+from polycore.adapters.jax.basis_arrays import BasisArrays, has_float64
+from polycore.adapters.jax.packing import JaxJob, State
 from polycore.adapters.jax.primitive import bind
-from polycore.adapters.jax.statistics import (
-    ENABLE_X64,
-    accept_statistics,
-    has_float64,
-    statistics_of,
-)
+from polycore.adapters.jax.state import Accepted, accept_basis
 from polycore.arrays.checks import check_points
 from polycore.arrays.dtypes import not_real, operand_dtype
 from polycore.arrays.numpy_input import floats
 from polycore.basis import Basis
 from polycore.derivatives import Call, Operand
+from polycore.polynomial import Polynomial
 from polycore.standardizer import Standardizer
-from polycore.statistics.precision import MOST_LOSS, domain_exceeds_float32
-from polycore.terms.plan import Plan
 
 
 def expand(
     x: ArrayLike,
-    basis: Basis | Standardizer,
+    basis: Basis | Standardizer | BasisArrays,
     *,
     statistics: Sequence[ArrayLike] | None = None,
     dtype: DTypeLike | None = None,
@@ -38,29 +33,30 @@ def expand(
     """The terms of x, under any transformation: (..., d) -> (..., P).
 
     Args:
-        x: floats keep their dtype; integers and booleans give JAX's default float type.
-        basis: the terms, or a `Standardizer` for its standardized terms.
+        x: floats keep their dtype.
+        basis: the terms; or a `Standardizer` or `BasisArrays`, for its standardized terms.
         statistics: `(means, stds)`, two (P,) arrays to standardize a `Basis` by. They may be
             traced, and are not differentiated.
-        dtype: another float type for the result, which is rounded to it once.
+        dtype: the result's type for integer and boolean input; JAX's default float type if None.
         lowered: use only JAX's own operations. That is chosen for you for small work, at export
             and on other devices than the CPU.
 
     >>> expand([2.0, 3.0], polycore.Basis(2, 2)).tolist()
     [2.0, 3.0, 4.0, 6.0, 9.0]
     """
-    plan, statistics = _accept_basis(basis, statistics)
-    x = _accept_points(x, plan)
     if dtype is not None and not jnp.issubdtype(dtype, jnp.floating):
         raise TypeError(f"dtype is {jnp.dtype(dtype)}, expected a float type")
-    result = _float_type(x.dtype if dtype is None else dtype)
-    return _apply(plan, x, None, statistics, result, lowered)
+    points = _accept("x", x)
+    result = _float_type(dtype if dtype is not None and _holds_integers(x) else points.dtype)
+    operand = _operand_type(points, result)
+    accepted = accept_basis(basis, statistics, points.dtype, operand)
+    return _cast(_apply(accepted, points, None, operand, lowered), result)
 
 
 def evaluate(
     x: ArrayLike,
-    basis: Basis | Standardizer,
-    coef: ArrayLike,
+    basis: Basis | Standardizer | BasisArrays | Polynomial,
+    coef: ArrayLike | None = None,
     *,
     statistics: Sequence[ArrayLike] | None = None,
     lowered: bool = False,
@@ -70,37 +66,58 @@ def evaluate(
     It is differentiable in x and in `coef`, and its kernels never hold the terms. The result has
     the wider of the two float types. The other arguments are those of `expand`.
 
+    A `polycore.Polynomial` stands for both the basis and `coef`, and adds its intercept. Without
+    x64, one that float32 cannot evaluate to its own precision is refused.
+
     >>> evaluate([[2.0, 3.0]], polycore.Basis(2, 2), [1, 0, 0, 0, 2]).tolist()
     [20.0]
     """
-    plan, statistics = _accept_basis(basis, statistics)
-    x, coef = _accept_points(x, plan), _accept("coef", coef)
-    if coef.ndim not in (1, 2) or coef.shape[0] != plan.n_terms:
-        raise ValueError(
-            f"coef has shape {coef.shape}, expected ({plan.n_terms},) or ({plan.n_terms}, k)"
-        )
-    weights, result = coef[None] if coef.ndim == 1 else coef.T, jnp.result_type(x, coef)
-    out = _apply(plan, x, weights, statistics, _float_type(result), lowered)
+    if isinstance(basis, Polynomial):
+        if coef is not None or statistics is not None:
+            raise TypeError("a Polynomial has its own coef and statistics, so give neither")
+        p = basis if has_float64() else _in_float32(basis, id(basis))
+        return evaluate(x, p.basis, p.coef, lowered=lowered) + p.intercept
+    if coef is None:
+        raise TypeError("coef is missing; only a Polynomial has its own")
+    x, coef = _accept("x", x), _accept("coef", coef)
+    result = _float_type(jnp.result_type(x, coef))
+    operand = _operand_type(x, result, is_weighted=True)
+    accepted = accept_basis(basis, statistics, x.dtype, operand)
+    n_terms = accepted.basis.n_terms
+    if coef.ndim not in (1, 2) or coef.shape[0] != n_terms:
+        raise ValueError(f"coef has shape {coef.shape}, expected ({n_terms},) or ({n_terms}, k)")
+    weights = _cast(coef[None] if coef.ndim == 1 else coef.T, operand)
+    out = _cast(_apply(accepted, x, weights, operand, lowered), result)
     return out[..., 0] if coef.ndim == 1 else out
 
 
-def _accept_basis(
-    basis: object, statistics: Sequence[ArrayLike] | None
-) -> tuple[Plan, Sequence[ArrayLike] | None]:
-    if isinstance(basis, Basis):
-        return basis.plan, statistics
-    if not isinstance(basis, Standardizer):
-        raise TypeError(
-            f"basis is a {type(basis).__name__}, expected a polycore.Basis or Standardizer"
-        )
-    if statistics is not None:
-        raise ValueError("a Standardizer has statistics of its own; pass its `basis` with others")
-    return basis.plan, statistics_of(basis)
+@lru_cache(maxsize=16)
+def _in_float32(p: Polynomial, identity: int) -> Polynomial:
+    """Checking the rounding is slow. Equal polynomials may differ in the ranges that it uses."""
+    return p.astype(np.float32)
+
+
+def expand_by_weights(
+    x: jax.Array,
+    basis: Basis,
+    domain: jax.Array,
+    statistics: Sequence[jax.Array],
+    dtype: str,
+    lowered: bool,
+) -> jax.Array:
+    """The terms as `dtype`, for a Keras layer, which holds the domain in pieces and checks it."""
+    x, result = _accept("x", x), _float_type(dtype)
+    accepted = Accepted(basis, State(*map(jax.lax.stop_gradient, (domain, *statistics))))
+    return _cast(_apply(accepted, x, None, _operand_type(x, result), lowered), result)
+
+
+def _has_arrays(given: ArrayLike) -> bool:
+    return any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(given))
 
 
 def _accept(name: str, given: ArrayLike) -> jax.Array | np.ndarray:
     """JAX would wrap a host array's long integers, so those become floats first."""
-    if not any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(given)):
+    if not _has_arrays(given):
         return floats(name, given)
     array = given if isinstance(given, jax.Array) else jnp.asarray(given)
     if not jnp.isdtype(array.dtype, ("bool", "integral", "real floating")):
@@ -108,19 +125,13 @@ def _accept(name: str, given: ArrayLike) -> jax.Array | np.ndarray:
     return array
 
 
-def _accept_points(given: ArrayLike, plan: Plan) -> jax.Array | np.ndarray:
-    x = _accept("x", given)
-    check_points(x.shape, plan.n_features)
-    if (
-        not has_float64()
-        and plan.derived(domain_exceeds_float32, MOST_LOSS)
-        and operand_dtype("x", x.dtype.name, "float32") == "float64"
-    ):
-        raise ValueError(
-            f"x has dtype {x.dtype}, and float32 would lose its place in a domain so far from 0. "
-            + ENABLE_X64
-        )
-    return x
+def _holds_integers(given: ArrayLike) -> bool:
+    dtype = jnp.asarray(given).dtype if _has_arrays(given) else np.asarray(given).dtype
+    return dtype.kind in "biu"
+
+
+def _operand_type(x: jax.Array, result: np.dtype, is_weighted: bool = False) -> np.dtype:
+    return _float_type(operand_dtype("x", x.dtype.name, result.name, is_weighted))
 
 
 def _float_type(dtype: DTypeLike) -> np.dtype:
@@ -143,22 +154,14 @@ def _varying_alike(arrays: list[jax.Array]) -> list[jax.Array]:
 
 
 def _apply(
-    plan: Plan,
-    x: ArrayLike,
-    weights: ArrayLike | None,
-    given_statistics: Sequence[ArrayLike] | None,
-    result: np.dtype,
-    is_forced: bool,
+    accepted: Accepted, x: jax.Array, weights: jax.Array | None, operand: np.dtype, lowered: bool
 ) -> jax.Array:
-    statistics, arithmetic = accept_statistics(given_statistics, plan.n_terms)
-    dtype = _float_type(operand_dtype("x", x.dtype.name, result.name, weights is not None))
-    call = Call(
-        Operand.COTANGENT, _cast(x, dtype), None if weights is None else _cast(weights, dtype)
-    )
-    job, arrays = Job(plan, x.shape[:-1], arithmetic, is_forced).pack(call, statistics)
-    if any(jax.typeof(array).sharding.mesh.explicit_axes for array in arrays):
-        # Shardings are then part of every type, and JAX's own operations know how to carry them.
-        compute = partial(lowering.along_directions, plan)
-        return _cast(lowering.with_arithmetic(compute, job, arrays), result)
+    basis, state, refusal = accepted
+    check_points(x.shape, basis.n_features)
+    call = Call(Operand.COTANGENT, _cast(x, operand), weights)
+    job, arrays = JaxJob(basis.plan, x.shape[:-1], refusal).pack(call, state)
+    # With explicit axes, shardings are part of every type, and only JAX's operations carry them.
+    if lowered or any(jax.typeof(array).sharding.mesh.explicit_axes for array in arrays):
+        return lowering.plain(*arrays, job=job)
     arrays[1:] = [array.reshape((1,) * len(job.leading) + array.shape) for array in arrays[1:]]
-    return _cast(bind(job, *job.unpack(_varying_alike(arrays))), result)
+    return bind(job, *job.unpack(_varying_alike(arrays)))

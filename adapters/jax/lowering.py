@@ -1,6 +1,6 @@
 """The core's lowered form, in JAX's operations and with JAX's own derivatives of it."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 
 import jax
@@ -8,13 +8,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from polycore import lowered
-from polycore.adapters.jax.packing import Arithmetic, Job, Statistics, broadcast, sum_to
+from polycore.adapters.jax.packing import JaxJob, State, broadcast, sum_to
 from polycore.derivatives import Call, Operand
-from polycore.statistics.precision import exceeds_float32
+from polycore.kernels.interface import Intervals
 from polycore.terms.plan import Plan
 
 
-class _Primitives(lowered.Primitives):
+class _JaxPrimitives(lowered.Primitives):
     def constant(self, table: np.ndarray) -> jax.Array:
         return jnp.asarray(table)
 
@@ -28,6 +28,12 @@ class _Primitives(lowered.Primitives):
     def ones_like(self, values: jax.Array) -> jax.Array:
         return jnp.ones_like(values)
 
+    def split(self, pieces: jax.Array) -> tuple[jax.Array, jax.Array]:
+        pieces = pieces.astype(self.dtype)
+        if self.dtype == "float64":
+            return pieces.sum(0), jnp.zeros_like(pieces[0])
+        return pieces[0], pieces[1:].sum(0)
+
     def divisor(self, stds: jax.Array) -> jax.Array:
         return jnp.maximum(stds, jnp.finfo(self.dtype).tiny)
 
@@ -35,43 +41,41 @@ class _Primitives(lowered.Primitives):
         return jnp.einsum("...p,kp->...k", values, weights, precision="highest")
 
 
-def with_arithmetic(
-    compute: Callable[[Call, Statistics], jax.Array], job: Job, arrays: Sequence[jax.Array]
-) -> jax.Array:
-    """`compute` in the float type that the statistics need, rounded once to that of x."""
-    dtype = arrays[0].dtype
-
-    def compute_in(arithmetic: str) -> jax.Array:
-        return compute(*job.unpack([each.astype(arithmetic) for each in arrays])).astype(dtype)
-
-    if dtype == jnp.float64 or job.arithmetic == Arithmetic.FLOAT64:
-        return compute_in("float64")
-    if job.arithmetic == Arithmetic.EITHER:
-        wide, narrow = partial(compute_in, "float64"), partial(compute_in, "float32")
-        return jax.lax.cond(exceeds_float32(*arrays[-2:]).any(), wide, narrow)
-    return compute_in("float32")
+def _widened(job: JaxJob, arrays: Sequence[jax.Array]) -> tuple[Call, State]:
+    """The arrays in float32, or in float64 if x or the statistics are."""
+    call, state = job.unpack(arrays)
+    is_wide = any(each is not None and each.dtype == jnp.float64 for each in (call.x, state.means))
+    return job.unpack([each.astype("float64" if is_wide else "float32") for each in arrays])
 
 
-def along_directions(plan: Plan, call: Call, statistics: Statistics) -> jax.Array:
+def _along_directions(plan: Plan, call: Call, state: State) -> jax.Array:
     """The terms or their weighted sums, where only x and the vectors have leading axes."""
     if not call.directions:
-        primitives = _Primitives(call.x.dtype.name, is_compiled=True)
-        return lowered.compute(primitives, plan, call, statistics or None)
+        primitives = _JaxPrimitives(call.x.dtype.name, is_compiled=True)
+        statistics = None if state.means is None else (state.means, state.stds)
+        domain = None if state.domain is None else Intervals(state.domain)
+        return lowered.compute(primitives, plan, call, statistics, domain)
     *others, last = call.directions
 
     def along_others(x: jax.Array) -> jax.Array:
-        return along_directions(plan, call._replace(x=x, directions=tuple(others)), statistics)
+        return _along_directions(plan, call._replace(x=x, directions=tuple(others)), state)
 
     return jax.jvp(along_others, (call.x,), (last.vectors,))[1]
 
 
-def _forward(job: Job, call: Call, statistics: Statistics) -> jax.Array:
-    """`along_directions` of arrays that broadcast, each used at its own size."""
-    job, arrays = job.pack(call._replace(by=Operand.COTANGENT, cotangent=None), statistics)
+@partial(jax.jit, static_argnames="job", inline=True)
+def plain(*arrays: jax.Array, job: JaxJob) -> jax.Array:
+    """The result of a user's own call, in which only x has leading axes."""
+    return _along_directions(job.plan, *_widened(job, arrays)).astype(arrays[0].dtype)
+
+
+def _forward(job: JaxJob, call: Call, state: State) -> jax.Array:
+    """`_along_directions` of arrays that broadcast, each used at its own size."""
+    job, arrays = job.pack(call._replace(by=Operand.COTANGENT, cotangent=None), state)
 
     def over_axes(rank: int, *arrays: jax.Array) -> jax.Array:
         if not rank:
-            return along_directions(job.plan, *job.unpack(arrays))
+            return _along_directions(job.plan, *job.unpack(arrays))
         [size] = jnp.broadcast_shapes(*(array.shape[:1] for array in arrays))
         axes = tuple(0 if array.shape[0] == size else None for array in arrays)
         own = [
@@ -82,19 +86,15 @@ def _forward(job: Job, call: Call, statistics: Statistics) -> jax.Array:
     return over_axes(len(job.leading), *arrays)
 
 
-def lower(job: Job, *arrays: jax.Array) -> jax.Array:
-    """The job's result. XLA merges what the jobs of one computation repeat."""
-    leading, shape = job.broadcast_shape(arrays), job.result_shape(arrays)
+def lower(*arrays: jax.Array, job: JaxJob) -> jax.Array:
+    """The result of any job. XLA merges what the jobs of one computation repeat."""
+    leading, (call, state) = job.broadcast_shape(arrays), _widened(job, arrays)
+    if call.by == Operand.COTANGENT:
+        result = sum_to(broadcast(_forward(job, call, state), leading), job.leading)
+        return result.astype(arrays[0].dtype)
 
-    def compute(call: Call, statistics: Statistics) -> jax.Array:
-        if call.by == Operand.COTANGENT:
-            return sum_to(broadcast(_forward(job, call, statistics), leading), job.leading)
+    def linear_map(tangent: jax.Array) -> jax.Array:
+        return broadcast(_forward(job, call.pushed_forward(call.by, tangent), state), leading)
 
-        def linear_map(tangent: jax.Array) -> jax.Array:
-            pushed = call.pushed_forward(call.by, tangent)
-            return broadcast(_forward(job, pushed, statistics), leading)
-
-        pull_back = jax.vjp(linear_map, jnp.zeros_like(call.x, shape=shape))[1]
-        return pull_back(broadcast(call.cotangent, leading))[0]
-
-    return with_arithmetic(compute, job, arrays)
+    pull_back = jax.vjp(linear_map, jnp.zeros_like(call.x, shape=job.result_shape(arrays)))[1]
+    return pull_back(broadcast(call.cotangent, leading))[0].astype(arrays[0].dtype)

@@ -1,11 +1,10 @@
 """A call of `polycore.derivatives` as JAX holds it: a flat list of arrays, and a static job.
 
-All arrays have the same number of leading axes, the weights and the statistics too, and broadcast
+All arrays have the same number of leading axes, the weights and the state too, and broadcast
 along them. That is how `vmap` enters. Where the result has an axis of 1, it is summed over.
 """
 
 from collections.abc import Sequence
-from enum import Enum, auto
 from typing import Any, NamedTuple, TypeAlias
 
 import jax
@@ -15,35 +14,37 @@ from polycore.derivatives import Call, Operand
 from polycore.terms.plan import Plan
 
 Shape: TypeAlias = tuple[Any, ...]  # of integers, or of an export's symbols
-Statistics: TypeAlias = tuple[jax.Array, ...]  # (means, stds), or nothing
 
 
-class Arithmetic(Enum):
-    """The float type that the statistics need, where x is narrower than float64."""
+class State(NamedTuple):
+    """The operands that are not differentiated."""
 
-    FLOAT32 = auto()
-    FLOAT64 = auto()
-    EITHER = auto()  # they are traced, so each call chooses
-    CHECKED_FLOAT32 = auto()  # they are traced and there is no float64, so each call may refuse
+    domain: jax.Array | None = None  # (k, 2, d): k pieces that add up to the lows and the highs
+    means: jax.Array | None = None
+    stds: jax.Array | None = None
+
+    @property
+    def arrays(self) -> list[jax.Array]:
+        return [each for each in self if each is not None]
 
 
-class Job(NamedTuple):
+class JaxJob(NamedTuple):
     plan: Plan
     leading: Shape  # of the result
-    arithmetic: Arithmetic
-    is_forced: bool  # to be lowered
+    refusal: str = ""  # the error to raise if the deviations hold NaN, which marks unusable state
     by: Operand = Operand.COTANGENT
-    is_given: tuple[bool, ...] = ()  # for each of `Call.operands`
+    is_given: tuple[bool, ...] = ()  # for each of `Call.operands`, and then each field of `State`
 
-    def pack(self, call: Call, statistics: Statistics) -> tuple["Job", list[jax.Array]]:
-        is_given = tuple(each is not None for each in call.operands)
-        arrays = [each for each in call.operands if each is not None]
-        return self._replace(by=call.by, is_given=is_given), [*arrays, *statistics]
+    def pack(self, call: Call, state: State) -> tuple["JaxJob", list[jax.Array]]:
+        every = [*call.operands, *state]
+        job = self._replace(by=call.by, is_given=tuple(each is not None for each in every))
+        return job, [each for each in every if each is not None]
 
-    def unpack(self, arrays: Sequence[Any]) -> tuple[Call, Statistics]:
+    def unpack(self, arrays: Sequence[Any]) -> tuple[Call, State]:
         rest = iter(arrays)
-        operands = [next(rest) if is_given else None for is_given in self.is_given]
-        return Call.of(self.by, [1] * (len(operands) - len(Operand)), operands), tuple(rest)
+        *operands, domain, means, stds = [next(rest) if each else None for each in self.is_given]
+        orders = [1] * (len(operands) - len(Operand))
+        return Call.of(self.by, orders, operands), State(domain, means, stds)
 
     def result_shape(self, arrays: Sequence[Any]) -> Shape:
         (by, _, weights, cotangent, _), n_terms = self.unpack(arrays)[0], self.plan.n_terms

@@ -1,28 +1,34 @@
 """`PolynomialExpansion`, the Keras layer."""
 
+import itertools
 import json
-from collections.abc import Iterable, Iterator, Mapping, MutableMapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import keras
 import numpy as np
+from keras import ops
 from numpy.typing import ArrayLike
 
-from polycore.adapters.keras import backends, weights
-from polycore.adapters.keras.narrowing import ModelInputs, Needs, WorstRows, unspoiled
+from polycore.adapters.keras import backends
+from polycore.adapters.keras.resolution import DataRange, check_inputs
+from polycore.adapters.keras.state import NAMES, LayerState, basis_weight, check_statistics
 from polycore.arrays import tables
 from polycore.arrays.checks import check_points
-from polycore.arrays.dtypes import operand_dtype
+from polycore.arrays.dtypes import HALVES, operand_dtype
 from polycore.arrays.refusals import Origin
 from polycore.basis import Basis
 from polycore.formats import FORMAT, check_format
 from polycore.kernels.interface import Array
-from polycore.statistics.moments import merge
+from polycore.standardizer import Standardizer, basis_of, running_of
+from polycore.statistics.moments import Moments, merge
 from polycore.statistics.running import Running
+from polycore.terms.domains import check_domain
+from polycore.terms.families import Family, as_json, check_family
 from polycore.terms.options import degree_unless_terms, is_sequence
 
 Shape: TypeAlias = Sequence[int | None]
-_NOTES = "notes"  # in a weights file, beside the weights "0" to "3"
+_OPTIONS = ("degree", "include_bias", "interaction_only", "max_interaction", "q_norm", "terms")
 
 
 @keras.saving.register_keras_serializable("polycore")
@@ -39,13 +45,12 @@ class PolynomialExpansion(keras.layers.Layer):
         max_interaction: at most this many distinct inputs in a term.
         q_norm: in (0, 1]. It keeps the terms with `sum(exponent**q) <= degree**q`.
         terms: in place of `degree`, the terms wanted, each a tuple of columns.
-        family: "power", "legendre", "chebyshev" or "hermite".
-        domain: `(low, high)`, mapped to [-1, 1] first.
-        lowered: on TensorFlow and JAX, use only their own operations;
-            see `polycore.adapters.tensorflow.expand`.
+        family: "power", "legendre", "chebyshev", "hermite", a `Jacobi` or a `Laguerre`.
+        domain: `(low, high)`, mapped to [-1, 1] first. It is among the weights.
+        lowered: use only the backend's own operations, never the kernels.
 
     Attributes:
-        basis: the `polycore.Basis`, once built.
+        basis: the `polycore.Basis`, once built, on the domain that the weights hold.
         means: (P,), not trainable. The layer returns `(term - means) / stds`; see `adapt`.
         stds: (P,), not trainable.
 
@@ -62,97 +67,140 @@ class PolynomialExpansion(keras.layers.Layer):
         max_interaction: int | None = None,
         q_norm: float | None = None,
         terms: Iterable[Iterable[int]] | None = None,
-        family: str = "power",
+        family: Family = "power",
         domain: Sequence[ArrayLike] | None = None,
         lowered: bool = False,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs | {"autocast": False})
-        self.degree, self.terms, self.domain = map(_plain, (degree, terms, domain))
+        if is_sequence(domain) and all(type(end) is tuple and len(end) == 2 for end in domain):
+            check_domain(domain, 2)  # two tuples may be ambiguous, which the config's lists hide
+        self.degree, self.terms, self._given_domain = map(_plain, (degree, terms, domain))
         self.include_bias, self.interaction_only = _plain(include_bias), _plain(interaction_only)
-        self.max_interaction, self.family, self.lowered = _plain(max_interaction), family, lowered
-        self.q_norm = _plain(q_norm)
+        self.max_interaction, self.q_norm = _plain(max_interaction), _plain(q_norm)
+        self.family, self.lowered = check_family(family), lowered
         self.supports_masking = True
-        self._model_inputs = ModelInputs()
+        self._declared_dtypes = frozenset[str]()  # of the `keras.Input`s that lead here
+        self._format = FORMAT
+
+    @classmethod
+    def from_basis(cls, basis: Basis | Standardizer, **kwargs: Any) -> "PolynomialExpansion":
+        """A built layer with these terms, and with a `Standardizer`'s present statistics.
+
+        `kwargs` may hold `lowered`, and the arguments of every Keras layer.
+
+        >>> PolynomialExpansion.from_basis(polycore.Basis(2, 3)).basis.n_terms
+        9
+        """
+        options = {"degree": None} | basis_of(basis).arguments()
+        n_features = options.pop("n_features")
+        layer = cls(**options, **kwargs)
+        layer.build((None, n_features))
+        layer._state.write(running_of(basis)._asdict())
+        return layer
+
+    @property
+    def basis(self) -> Basis:
+        self._state.refresh()
+        return self._state.basis
+
+    @property
+    def domain(self) -> Sequence[ArrayLike] | None:
+        return self.basis.domain if self.built else self._given_domain
 
     def _options(self) -> dict[str, Any]:
-        names = (
-            "degree",
-            "include_bias",
-            "interaction_only",
-            "max_interaction",
-            "q_norm",
-            "terms",
-            "family",
-            "domain",
-        )
-        return {name: _plain(getattr(self, name)) for name in names}
+        options = {name: _plain(getattr(self, name)) for name in (*_OPTIONS, "domain")}
+        return options | {"family": as_json(self.family)}
 
     def _basis_for(self, shape: Shape) -> Basis:
+        if self.built:
+            return self.basis
         if not len(shape) or shape[-1] is None:
             raise ValueError(
                 f"x has shape {tuple(shape)}, expected a known number of features last"
             )
-        options = self._options()
-        options["degree"] = degree_unless_terms(self.degree, self.terms)
-        return Basis(shape[-1], **options)
+        degree = degree_unless_terms(self.degree, self.terms)
+        return Basis(shape[-1], **self._options() | {"degree": degree})
 
     def build(self, input_shape: Shape) -> None:
         basis = self._basis_for(input_shape)
         basis.options.check_limits()
-        self.basis, self._running = basis, weights.RunningWeights(basis.n_terms)
-        self.count, self.means, self.stds, self.spreads = self._running.variables
+        self._state = LayerState(basis)
+        self._basis_weight, self.means, self.stds, self.spreads, self.count, self._domain_weight = (
+            self._state.weights.values()
+        )
+        self._checkpointed = backends.checkpointed(self._state.as_text, self._state.take_text)
 
     def adapt(self, data: ArrayLike | Iterable[Any], reset: bool = True) -> None:
         """Standardizes the terms by their mean and deviation on `data`.
 
         It raises `ValueError` and changes nothing on NaN or infinity, and on data that Keras would
-        spoil by narrowing it to 32 bits.
+        spoil by narrowing it.
 
         Args:
             data: an array (..., d), or a batched `tf.data.Dataset` or other iterable of batches.
                 Of a batch `(x, y)` it takes x.
             reset: forget earlier calls, as Keras's own `adapt` does.
         """
-        basis, moments, worst = self.basis if self.built else None, None, WorstRows()
+        basis, moments, covered = self._measure(data)
+        too_narrow = covered.too_narrow(basis, moments)
         if self.built and not reset:
-            moments = Running(*self._running.read()).moments
-        for batch in _batches(data):
-            basis = basis or self._basis_for(batch.shape)
-            measured = basis.measure(batch)
-            moments = measured if moments is None else merge(moments, measured)
-            worst.add(batch)
-        if basis is None or moments is None:
-            raise ValueError("data has no batches, expected at least one")
-        needs = worst.needs(basis, moments)
-        for dtype in (needs.dtype, *self._model_inputs.dtypes):
-            needs.check(dtype)
-        running = weights.checked(basis.n_terms, backends.widest_float(), Running.of(moments))
+            arrays, earlier = self._state.read(), self._state.too_narrow_for_data
+            held = Running.checked(basis.n_terms, *[arrays[name] for name in Running._fields])
+            if held.count:  # a few more rows lie close together, but the earlier ones did not
+                too_narrow -= set(HALVES) - earlier
+            moments, too_narrow = merge(held.moments, moments), too_narrow | earlier
+        check_inputs(_with_delivered({covered.dtype, *self._declared_dtypes}), (), too_narrow)
+        running = Running.of(moments)
+        check_statistics(running, backends.widest_float())
         if not self.built:
             self.build((None, basis.n_features))
-        self._running.write(running, needs)
+        self._state.write(running._asdict() | {"basis": basis_weight(basis, too_narrow)})
+
+    def _measure(self, data: ArrayLike | Iterable[Any]) -> tuple[Basis, Moments, DataRange]:
+        batches = _batches(data)
+        if (first := next(batches, None)) is None:
+            raise ValueError("data has no batches, expected at least one")
+        basis = self._basis_for(first.shape)
+        moments, covered = Moments.empty(basis.n_terms), DataRange(basis.n_features)
+        for batch in itertools.chain([first], batches):
+            moments = merge(moments, basis.measure(batch))
+            covered.add(batch)
+        return basis, moments, covered
+
+    @property
+    def _awaits_old_weights(self) -> bool:
+        """Whether it came from a config of format 1 or 2, and has not been given weights yet."""
+        return self._format < 3 and self.built and not self._state.was_written
+
+    @property
+    def weights(self) -> list[keras.Variable]:
+        # A legacy .h5 file loads only into as many weights as it holds, in the same order.
+        if self._awaits_old_weights:
+            return [self._state.weights[name] for name in Running._fields]
+        return super().weights
 
     def set_weights(self, arrays: Sequence[ArrayLike]) -> None:
-        if not self.built or len(arrays) != len(Running._fields):
+        if not self.built or len(arrays) not in (len(NAMES), len(Running._fields)):
             return super().set_weights(arrays)  # which refuses them
-        self._running.write(arrays)
-
-    def save_own_variables(self, store: MutableMapping[str, Array]) -> None:
-        super().save_own_variables(store)
-        if self.built:
-            notes = json.dumps({"basis": self.basis.text, "needs": self._running.needs._asdict()})
-            store[_NOTES] = np.frombuffer(notes.encode(), np.uint8)
+        self._load(arrays)
 
     def load_own_variables(self, store: Mapping[str, Array]) -> None:
         stored = {key: np.asarray(store[key]) for key in store.keys()}  # noqa: SIM118
-        notes, needs = stored.pop(_NOTES, None), None
-        if not self.built or len(stored) != len(Running._fields):
+        notes, too_narrow = stored.pop("notes", None), ()
+        if not self.built or len(stored) not in (len(NAMES), len(Running._fields)):
             return super().load_own_variables(stored)  # which refuses them
-        if notes is not None:  # files of polycore 0.2 have none
+        if notes is not None:  # format 2 names its basis here
             noted = json.loads(notes.tobytes())
             self.basis.check_stored(noted["basis"])
-            needs = Needs(noted["needs"]["dtype"], tuple(noted["needs"]["too_narrow"]))
-        self._running.write([stored[str(position)] for position in range(len(stored))], needs)
+            too_narrow = noted["needs"]["too_narrow"]
+        self._load([stored[str(at)] for at in range(len(stored))], too_narrow)
+
+    def _load(self, arrays: Sequence[ArrayLike], too_narrow: Iterable[str] = ()) -> None:
+        """Takes all the weights, or the four statistics that formats 1 and 2 hold."""
+        names = NAMES if len(arrays) == len(NAMES) else Running._fields
+        given = dict(zip(names, arrays, strict=True))
+        self._state.write({"basis": basis_weight(self._state.basis, too_narrow)} | given)
 
     @property
     def compute_dtype(self) -> str:
@@ -166,37 +214,51 @@ class PolynomialExpansion(keras.layers.Layer):
     def __call__(self, x: Array, *args: Any, **kwargs: Any) -> Array:
         if isinstance(x, np.ndarray) or hasattr(x, "columns"):
             x = _as_numbers(x)  # Keras would drop a mask, and read times as ticks
-            if x.itemsize == 8:
-                x = unspoiled(x, self.basis if self.built else self._basis_for(x.shape))
+            if x.itemsize == 8:  # which Keras would narrow, and wrap if they are integers
+                dtype = x.dtype.name if backends.widest_float() == "float64" else "float32"
+                x = ops.convert_to_tensor(x.astype(dtype, copy=False), dtype)
         return super().__call__(x, *args, **kwargs)
 
     def call(self, x: Array) -> Array:
-        dtype = backends.dtype_of(x)
-        self._running.needs.check(dtype)
-        self._model_inputs.check(dtype)
-        statistics = self.means.value, self.stds.value
-        return backends.expand(x, self.basis, statistics, self._output_dtype(dtype), self.lowered)
+        basis, dtype, state = self.basis, backends.dtype_of(x), self._state
+        too_narrow = state.too_narrow_for_domain, state.too_narrow_for_data
+        if any(too_narrow):
+            check_inputs([dtype, *_with_delivered(self._declared_dtypes)], *too_narrow)
+        if backends.is_traced(x):
+            state.traced_dtypes |= {dtype, *_with_delivered(self._declared_dtypes)}
+        domain, statistics = self._domain_weight.value, (self.means.value, self.stds.value)
+        result = self._output_dtype(dtype)
+        return backends.expand(x, basis, domain, statistics, result, self.lowered)
 
     def compute_output_shape(self, input_shape: Shape) -> Shape:
-        basis = self.basis if self.built else self._basis_for(input_shape)
+        basis = self._basis_for(input_shape)
         check_points(input_shape, basis.n_features)
         return (*input_shape[:-1], basis.n_terms)
 
     def compute_output_spec(self, x: keras.KerasTensor) -> keras.KerasTensor:
         shape, dtype = self.compute_output_shape(x.shape), backends.dtype_of(x)
+        result = self._output_dtype(dtype)
         if self.built:
-            self._running.needs.check(dtype)
-            self._model_inputs.add(self.basis, dtype)
-        return keras.KerasTensor(shape, self._output_dtype(dtype))
+            check_inputs([dtype], (), self._state.too_narrow_for_data)
+        self._declared_dtypes |= {dtype}
+        return keras.KerasTensor(shape, result)
 
     def get_config(self) -> dict[str, Any]:
-        return super().get_config() | self._options() | {"lowered": self.lowered, "format": FORMAT}
+        version = self._format if self._awaits_old_weights else FORMAT
+        return super().get_config() | self._options() | {"lowered": self.lowered, "format": version}
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> "PolynomialExpansion":
         config = dict(config)
-        check_format(config.pop("format", FORMAT), "Keras layer")
-        return cls(**config)
+        check_format(version := config.pop("format", FORMAT), "Keras layer")
+        layer = cls(**config)
+        layer._format = version
+        return layer
+
+
+def _with_delivered(dtypes: Iterable[str]) -> set[str]:
+    """These types, and those that `fit` and `predict` turn arrays of them into."""
+    return {each for dtype in dtypes for each in (dtype, backends.delivered_dtype(dtype))}
 
 
 def _plain(value: Any) -> Any:

@@ -1,11 +1,14 @@
-"""What TensorFlow does not offer in public. Every private name of its that we use is here."""
+"""Every private name of TensorFlow's that this adapter uses.
 
-from collections.abc import Callable, Iterator, Sequence
-from functools import cache
+None can give a wrong value by ceasing to work. A kernel that is taken into XLA raises an error,
+one that is taken into an export is refused, one that is vectorized runs in a loop, and an operation
+that is not recorded has no gradient.
+"""
 
-import numpy as np
+from collections.abc import Callable, Sequence
+
 import tensorflow as tf
-from tensorflow.python.eager import context, record
+from tensorflow.python.eager import record
 from tensorflow.python.framework.func_graph import FuncGraph
 from tensorflow.python.ops import control_flow_util
 from tensorflow.python.saved_model import save_context
@@ -16,19 +19,19 @@ def is_exporting() -> bool:
 
 
 def is_compiling() -> bool:
+    """Whether the graph that is being traced is for XLA."""
     graph = None if tf.executing_eagerly() else tf.compat.v1.get_default_graph()
     return graph is not None and control_flow_util.GraphOrParentsInXlaContext(graph)
 
 
-@cache
-def has_accelerator() -> bool:
-    return any(device.device_type != "CPU" for device in tf.config.list_logical_devices())
+def is_vectorizing() -> bool:
+    """Whether `vectorized_map`, or a tape's Jacobian, is tracing the body of its loop."""
+    return not tf.executing_eagerly() and "loop_body" in tf.get_current_name_scope()
 
 
-def present_values(values: Sequence[object]) -> list[np.ndarray]:
-    """What these variables or arrays hold now, as float64, even while a graph is being built."""
-    with tf.init_scope(), context.eager_mode():
-        return [tf.convert_to_tensor(each, tf.float64).numpy() for each in values]
+def is_recording() -> bool:
+    """Whether a tape or a forward accumulator is active."""
+    return record.could_possibly_record()
 
 
 def as_one_operation(
@@ -37,11 +40,14 @@ def as_one_operation(
     backward: Callable[[tf.Tensor], list[tf.Tensor]],
     forward: Callable[..., list[tf.Tensor]],
 ) -> tf.Tensor:
-    """`compute()`, which tapes and forward accumulators differentiate by these two rules alone.
+    """Returns `compute()`, which tapes and forward accumulators differentiate by these two rules.
 
     `tf.custom_gradient` takes no forward rule, and in a graph it gives accumulators zeros.
+
+    In a graph, `compute` must derive the result from the operands in a single node. Tapes never see
+    the tensors that it makes, and `vectorized_map` would reuse one between two nodes as a constant.
     """
-    if not record.could_possibly_record():
+    if not is_recording():
         return compute()
     with record.stop_recording():
         result = compute()
@@ -49,25 +55,15 @@ def as_one_operation(
     return result
 
 
-def _functions_being_traced() -> Iterator[FuncGraph]:
-    graph = tf.compat.v1.get_default_graph()
+def saving_blocker(reason: str) -> Callable[[], None]:
+    """Returns a call that makes `tf.saved_model.save` refuse the functions now being traced."""
+    graphs, graph = [], tf.compat.v1.get_default_graph()
     while isinstance(graph, FuncGraph):
-        yield graph
+        graphs.append(graph)
         graph = graph.outer_graph
 
+    def block() -> None:
+        for each in graphs:
+            each.mark_as_unsaveable(reason)
 
-class _Condition:
-    def __init__(self, holds: Callable[[], bool], earlier: object) -> None:
-        self._holds, self._earlier = holds, earlier
-
-    def __bool__(self) -> bool:
-        return bool(self._earlier) and self._holds()
-
-
-def refuse_saving(reason: str, unless: Callable[[], bool] | None = None) -> None:
-    """Makes `tf.saved_model.save` refuse the functions being traced. It asks `unless` each time."""
-    for graph in _functions_being_traced():
-        earlier = graph._saveable
-        graph.mark_as_unsaveable(reason)
-        if unless is not None:
-            graph._saveable = _Condition(unless, earlier)
+    return block

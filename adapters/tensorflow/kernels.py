@@ -12,7 +12,8 @@ from polycore.adapters.tensorflow import internals
 from polycore.adapters.tensorflow.layout import Layout
 from polycore.arrays import memory
 from polycore.arrays.spaces import HostSpace
-from polycore.kernels.interface import Statistics
+from polycore.kernels.interface import Intervals, Statistics
+from polycore.terms.pieces import joined
 
 _from_dlpack = tf.experimental.dlpack.from_dlpack
 _UNSAVEABLE = (
@@ -36,24 +37,24 @@ _SPACE = _AlignedSpace()
 
 
 def _on_arrays(layout: Layout, *arrays: np.ndarray) -> np.ndarray:
-    call, statistics = layout.unpack(arrays)
-    return derivatives.run(
-        _SPACE, layout.plan, Statistics(*statistics) if statistics else None, call
-    )
+    call, state = layout.unpack(arrays)
+    domain = Intervals(joined(state[0])) if layout.has_domain else layout.basis.intervals
+    statistics = Statistics(*state[-2:]) if layout.has_statistics else None
+    return derivatives.run(_SPACE, layout.basis.plan, statistics, call, domain)
 
 
 def run_eagerly(layout: Layout, tensors: Sequence[tf.Tensor]) -> tf.Tensor:
     result = _on_arrays(layout, *map(np.asarray, tensors))
     if not result.size:
         return tf.constant(result)
-    if tensors[0].dtype == tf.bfloat16:  # which NumPy cannot export
+    if tensors[0].dtype == tf.bfloat16:  # NumPy cannot export this type by DLPack
         return tf.bitcast(_from_dlpack(result.view(np.int16).__dlpack__()), tf.bfloat16)
     return _from_dlpack(result.__dlpack__())
 
 
 def add_node(layout: Layout, tensors: Sequence[tf.Tensor], gradient_name: str) -> tf.Tensor:
-    """`gradient_name` is that of the node's registered gradient."""
-    internals.refuse_saving(_UNSAVEABLE)
+    """Adds a call of the kernels to the graph, with the gradient registered by this name."""
+    internals.saving_blocker(_UNSAVEABLE)()
     x, graph = tensors[0], tf.compat.v1.get_default_graph()
     with graph.gradient_override_map({"PyFuncStateless": gradient_name}):
         on_arrays = partial(_on_arrays, layout)
