@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose
 
 from benchmarks.functions import SYSTEMS, chosen_terms
+from benchmarks.trajectories import FLOWS, observe
 from polycore.adapters import dask
 from polycore.adapters.sklearn import SparsePolynomialRegressor
 from tests import oracle
@@ -39,6 +40,56 @@ def test_chaotic_systems_in_any_units(name, units):
     scales = np.geomspace(*units, x.shape[1])
     model = find(x * scales, noisy(y, 0.01) * scales, system.degree)
     assert chosen_terms(model) == system.terms
+
+
+@pytest.mark.parametrize("name", ["Lorenz", "Van der Pol", "Rössler", "Brusselator"])
+@pytest.mark.parametrize("noise", [0, 0.01])
+def test_velocities_from_differences_give_the_true_terms_in_any_units(name, noise):
+    x, y = observe(name, noise)
+    units = np.geomspace(1e-3, 1e3, x.shape[1])
+    assert chosen_terms(find(x * units, y * units / 60)) == FLOWS[name].terms
+
+
+@pytest.mark.parametrize("dtype", [np.float64, np.float32])
+def test_exact_data_keep_their_small_terms_unless_a_tolerance_is_given(dtype):
+    x = np.random.default_rng(0).uniform(-1, 1, (300, 2))
+    x, y = x.astype(dtype), (x[:, 0] + 1e-4 * x[:, 0] * x[:, 1]).astype(dtype)
+    assert find(x, y).terms_ == [(0,), (0, 1)]
+    assert find(x, y, tolerance=1e-3).terms_ == [(0,)]
+
+
+def test_the_tolerance_is_a_share_of_the_targets_deviation():
+    x = np.random.default_rng(0).standard_normal((2000, 4))
+    y = 500 + noisy(x @ [1, 0.05, 0.004, 0.0003], 1e-5)
+    for tolerance, count in (0.1, 1), (None, 2), (0.002, 3), (0, 4):
+        assert find(x, y, 2, tolerance=tolerance).terms_ == [(j,) for j in range(count)]
+
+
+def test_a_small_designed_experiment_gives_its_quadratic():
+    # The yield of a chemical process, from Montgomery's "Design and Analysis of Experiments".
+    time = [80, 80, 90, 90, 85, 85, 85, 85, 85, 92.07, 77.93, 85, 85]
+    kelvin = 275 + np.array([170, 180, 170, 180, 175, 175, 175, 175, 175, 175, 175, 182.07, 167.93])
+    y = [76.5, 77, 78, 79.5, 79.9, 80.3, 80, 79.7, 79.8, 78.4, 75.6, 78.5, 77]
+    x = np.column_stack([time, kelvin])
+    design = oracle.expand(x - [85, 450], degree=2, include_bias=True)
+    for degree in 2, None:
+        assert_allclose(find(x, y, degree).predict(x), design @ np.linalg.lstsq(design, y)[0])
+
+
+@pytest.mark.parametrize(("d", "low", "n"), [(7, 0, 1000), (12, 0, 1000), (32, -1, 2000)])
+def test_a_dense_equation_keeps_all_its_terms(d, low, n):
+    random = np.random.default_rng(0)
+    x = random.uniform(low, 1, (n, d))
+    y = x.sum(axis=1) ** 2 + 0.01 * random.standard_normal(n)
+    assert chosen_terms(find(x, y)) == [set(oracle.list_terms(d, (2, 2)))]
+
+
+def test_many_weak_terms_are_not_lost():
+    random = np.random.default_rng(0)
+    x = random.standard_normal((200, 30))
+    y = x.sum(axis=1) + 5 * random.standard_normal(200)
+    line = np.column_stack([np.ones(200), x])
+    assert find(x, y).score(x, y) > 0.8 * (1 - np.linalg.lstsq(line, y)[1][0] / 200 / y.var())
 
 
 def test_the_lorenz_equations_as_text_with_no_settings():

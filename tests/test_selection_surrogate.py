@@ -12,8 +12,11 @@ import torch
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy import stats
 from skl2onnx import to_onnx
+from sklearn.linear_model import LinearRegression
 
+from benchmarks import real_tables
 from benchmarks.functions import FUNCTIONS
+from polycore import Jacobi, Laguerre
 from polycore.adapters import dask
 from polycore.adapters.sklearn import PolynomialFeatures, SparsePolynomialRegressor
 from polycore.adapters.torch import PolynomialExpansion
@@ -47,12 +50,15 @@ def test_check_estimator():
     )
 
 
-@pytest.mark.parametrize("family", ["legendre", "chebyshev", "hermite"])
+@pytest.mark.parametrize(
+    "family", ["legendre", "chebyshev", "hermite", Jacobi(1, 0.5), Laguerre(1)]
+)
 @pytest.mark.parametrize("degree", [None, 7])
 def test_an_exact_polynomial_gives_its_own_terms(family, degree):
     terms, coef = [(1,), (0, 3), (2, 2, 2), (0, 1, 4, 4), (2,) * 7], [2, -1, 0.5, 0.25, 1e-4]
     options = {"family": family, "domain": (2, 8)}
-    x = 5 + 3 * (noise((150, 5)) if family == "hermite" else uniform(150, 5))
+    t = {"hermite": noise((150, 5)), Laguerre(1): np.random.default_rng(0).gamma(2, size=(150, 5))}
+    x = 5 + 3 * t.get(family, uniform(150, 5))
     y = 3 + oracle.expand(x, terms=terms, **options) @ coef
     model = SparsePolynomialRegressor(degree, **options).fit(x, y)
     assert model.terms_ == terms
@@ -131,6 +137,40 @@ def test_nearly_dependent_terms_do_not_derail_the_search():
         assert model.score(*saturating(50, 99)) > 0.999
 
 
+@pytest.mark.parametrize("column", ["CHits", "CHmRun", "CWalks"])
+def test_a_skewed_column_never_gives_a_wild_salary(column):
+    hitters = real_tables.table("ISLR/Hitters")
+    x, y = hitters[[column]].to_numpy(), hitters.Salary.to_numpy()
+    for seed in range(15):
+        train, test = np.split(np.random.default_rng(seed).permutation(len(x)), [197])
+        models = SparsePolynomialRegressor(), LinearRegression()
+        ours, line = (relative_error(m.fit(x[train], y[train]), x[test], y[test]) for m in models)
+        assert ours < 1.5 * line
+
+
+@pytest.mark.parametrize("case", ["weak inputs", "an outlier", "more rows than are searched"])
+def test_never_clearly_worse_than_a_line_nor_better_than_its_training_error(case):
+    if case == "weak inputs":
+        x = noise((120, 40))
+        y = x.sum(axis=1) + 3 * noise(120, 1)
+    else:
+        x = noise((40 if case == "an outlier" else 40_000, 2))
+        y = x[:, 0] + 3 * noise(len(x), 1)
+        x[0], y[0] = [0, 500], 5000
+    model = SparsePolynomialRegressor().fit(x, y)
+    ours, line = (np.mean((m.predict(x) - y) ** 2) for m in (model, LinearRegression().fit(x, y)))
+    assert ours < 1.2 * line
+    assert model.loo_error_ > ours
+
+
+def test_the_estimate_counts_outliers_that_the_search_did_not_see():
+    x = uniform(50_000, 2)
+    y = np.repeat(x[:, :1] + 0.1 * noise((50_000, 1)), 4, axis=1)
+    y[range(4), range(4)] = 1000
+    model = SparsePolynomialRegressor().fit(x, y)
+    assert (model.loo_error_ > np.mean((model.predict(x) - y) ** 2, axis=0)).all()
+
+
 def test_a_designed_sample_allows_high_degrees():
     x, new_x = np.cos(np.pi * (np.arange(100) + 0.5) / 100)[:, None], uniform(500, 1)
     y, new_y = (1 / (1 + 25 * t[:, 0] ** 2) for t in (x, new_x))
@@ -181,6 +221,8 @@ def test_interactions_with_no_lower_term_among_millions_of_candidates():
         {"degree": 6, "q_norm": 0.6},
         {"degree": 11, "q_norm": 0.8},  # too many to list
         {"degree": 11, "max_interaction": 3},
+        {"degree": 5, "interaction_only": True},
+        {"degree": (2, 4)},
     ],
 )
 def test_terms_stay_within_the_candidates(options):
@@ -188,6 +230,27 @@ def test_terms_stay_within_the_candidates(options):
     model = SparsePolynomialRegressor(**options).fit(x, np.cos(x @ np.linspace(1, 0.2, 7)))
     assert len(model.terms_) > 10
     assert set(model.terms_) <= set(oracle.list_terms(7, **options))
+
+
+@pytest.mark.parametrize("family", ["legendre", "power"])
+def test_the_candidates_may_be_listed_or_limited(family):
+    frame = pd.DataFrame(uniform(80, 3), columns=["a", "b", "c"])
+    y = 2 + frame.a * frame.b * frame.c - frame.b
+    options = {"family": family, "domain": None if family == "power" else (-1, 1)}
+    for limit in {"terms": [("a", "b", "c"), (), (2, 2), ("b",)]}, {"interaction_only": True}:
+        model = SparsePolynomialRegressor(**options, **limit).fit(frame, y)
+        assert model.equation() == "y = 2 - b + a b c"
+        assert (0, 0) not in model.fit(frame, frame.a**2).terms_
+    assert (1,) not in SparsePolynomialRegressor((2, 3), **options).fit(frame, y).terms_
+
+
+def test_laguerre_learns_where_its_inputs_start_and_their_scale():
+    x = 7 + np.random.default_rng(0).gamma(3, 0.1, (200, 2))
+    y = np.exp(7 - x[:, 0]) * x[:, 1]
+    model = SparsePolynomialRegressor(family=Laguerre(2)).fit(x, y)
+    scale = (x.mean(axis=0) - x.min(axis=0)) / 3
+    assert_allclose(model.domain_, x.min(axis=0) + np.outer([-1, 1], scale))
+    assert relative_error(model, x, y) < 1e-6
 
 
 def test_candidates_grow_further_in_the_inputs_that_matter():
@@ -307,7 +370,11 @@ def test_three_rows_on_a_line(family):
     ("options", "message"),
     [
         ({"degree": 0}, "at least 1"),
-        ({"degree": (1, 3)}, "must be an integer"),
+        ({"degree": 1.5}, "must be an integer"),
+        ({"degree": (2, 100)}, "at most 100,000 candidates"),
+        ({"degree": 3, "terms": [(0,)]}, "either degree or terms"),
+        ({"tolerance": 0.1}, "for equations"),
+        ({"family": "power", "tolerance": -1}, "at least 0 and below 1"),
         ({"degree": 101}, "at most 100"),
         ({"family": "fourier"}, "legendre"),
         ({"q_norm": 2}, "q_norm"),

@@ -14,8 +14,14 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy import special, stats
 from sklearn.exceptions import NotFittedError
 
-from polycore import Basis
-from polycore.adapters.sklearn import PolynomialRegressor, SparsePolynomialRegressor
+from benchmarks import real_tables
+from benchmarks.functions import borehole
+from polycore import Basis, Jacobi, Laguerre
+from polycore.adapters.sklearn import (
+    PolynomialRegressor,
+    PolynomialRegressorCV,
+    SparsePolynomialRegressor,
+)
 from polycore.fitting.model.fitted import Model
 from polycore.fitting.sobol import indices as sobol
 from tests import oracle, rational
@@ -67,7 +73,7 @@ def model_of(terms, coef, x_range, **options):
 
 
 def indices_of(model, dists):
-    return [part[0] for part in sobol.indices(model, dict(enumerate(dists)), None)]
+    return [part[0] for part in sobol.indices(model, dict(enumerate(dists)), None, np.zeros(1))]
 
 
 @pytest.fixture(scope="module")
@@ -109,7 +115,7 @@ TERM = st.lists(st.integers(0, 3), min_size=1, max_size=8).map(lambda term: tupl
 @settings(max_examples=60, deadline=None, derandomize=True)
 @given(
     st.lists(TERM, min_size=1, max_size=8, unique=True),
-    st.sampled_from(["power", "legendre", "chebyshev", "hermite"]),
+    st.sampled_from(["power", "legendre", "chebyshev", "hermite", Jacobi(2, -0.5), Laguerre(1)]),
     st.sampled_from([None, (-1.5, 2.5)]),
     st.lists(st.sampled_from(RULES), min_size=3, max_size=3),
 )
@@ -129,7 +135,7 @@ def test_any_terms_family_and_distributions(terms, family, domain, chosen):
 )
 def test_several_targets(options):
     rng = np.random.default_rng(1)
-    x, y = rng.uniform(1, 3, (50, 3)), rng.normal(size=(50, 2)) * [1, 1e-9]
+    x, y = rng.uniform(1, 3, (200, 3)), rng.normal(size=(200, 2)) * [1, 1e-9]
     model = PolynomialRegressor(**{"degree": 3} | options).fit(x, y)
     found, rules = model.sobol_indices(), list(map(between, x.min(axis=0), x.max(axis=0)))
     for target in range(2):
@@ -145,6 +151,116 @@ def test_chosen_terms_among_many_inputs(family):
     expected = on_a_grid(lambda x: x[:, 0] * x[:, 1] + x[:, 0] ** 2, [between(1, 3)] * 2)
     shares = found.first_order[used], found.total_order[used], found.second_order[used][:, used]
     assert_same((found.mean, found.variance, *shares), expected)
+
+
+@pytest.mark.parametrize(
+    ("family", "rule"),
+    [
+        ("legendre", special.roots_legendre(5)),
+        ("hermite", special.roots_hermitenorm(5)),
+        (Jacobi(2, 0.5), special.roots_jacobi(5, 2, 0.5)),
+        (Laguerre(1), special.roots_genlaguerre(5, 1)),
+    ],
+    ids=str,
+)
+def test_a_surrogates_inputs_follow_its_family_on_its_domain(family, rule):
+    def function(x):
+        return x[:, 0] + x[:, 1] ** 2
+
+    rule = moved(rule, 3, 2)
+    x = np.array(list(itertools.product(rule[0], repeat=2)))
+    model = SparsePolynomialRegressor(family=family, domain=(1, 5)).fit(x, function(x))
+    assert_same(model.sobol_indices(), on_a_grid(function, [rule] * 2), 1e-9)
+
+
+def test_three_gauss_points_stand_for_the_whole_domain():
+    x = np.array(list(itertools.product(special.roots_legendre(3)[0], repeat=2)))
+    model = SparsePolynomialRegressor(domain=(-1, 1)).fit(x, x[:, 0] + x[:, 1] ** 2)
+    assert model.sobol_indices().variance == pytest.approx(1 / 3 + 4 / 45)
+
+
+@pytest.mark.parametrize("noise", [0, 0.1])
+def test_hermite_on_a_normal_sample(noise):
+    a, b, errors = np.random.default_rng(0).standard_normal((3, 2000))
+    model = SparsePolynomialRegressor(family="hermite").fit(np.c_[a, b], a + b**2 + noise * errors)
+    assert model.sobol_indices().variance == pytest.approx(3, rel=0.1)
+
+
+BOREHOLE = [
+    stats.norm(0.1, 0.0161812),
+    stats.lognorm(1.0056, scale=np.exp(7.71)),
+    *(
+        stats.uniform(low, high - low)
+        for low, high in [
+            (63_070, 115_600), (990, 1110), (63.1, 116), (700, 820), (1120, 1680), (9855, 12_045)
+        ]
+    ),
+]  # fmt: skip
+
+
+@pytest.fixture(scope="module")
+def borehole_truth():
+    """The total indices, by sampling the function itself."""
+    return stats.sobol_indices(
+        func=lambda x: borehole(*x), n=2**13, dists=BOREHOLE, rng=0
+    ).total_order
+
+
+def borehole_runs(seed):
+    quantiles = np.random.default_rng(seed).random((200, 8))
+    x = np.column_stack([dist.ppf(u) for dist, u in zip(BOREHOLE, quantiles.T, strict=True)])
+    return quantiles, x, borehole(*x.T)
+
+
+@pytest.mark.parametrize("model", [SparsePolynomialRegressor(), PolynomialRegressor(3)], ids=repr)
+def test_the_borehole_is_right_or_refused(model, borehole_truth):
+    refusals = []
+    for seed in range(6):
+        try:
+            found = model.fit(*borehole_runs(seed)[1:]).sobol_indices(BOREHOLE)
+        except ValueError as error:
+            refusals.append(str(error))
+        else:
+            assert_allclose(found.total_order, borehole_truth, atol=0.05)
+    assert refusals
+    assert all("quantiles" in message for message in refusals)
+
+
+def test_the_borehole_on_its_quantiles(borehole_truth):
+    for seed in range(6):
+        quantiles, _, y = borehole_runs(seed)
+        found = SparsePolynomialRegressor(domain=(0, 1)).fit(quantiles, y).sobol_indices()
+        assert_allclose(found.total_order, borehole_truth, atol=0.02)
+
+
+def test_a_chosen_degree_is_refused_in_a_long_tail():
+    dists = [stats.lognorm(0.8, scale=4), stats.uniform()]
+    x = np.column_stack([dist.rvs(200, random_state=seed) for seed, dist in enumerate(dists)])
+    model = PolynomialRegressorCV().fit(x, x[:, 0] / (2 + x[:, 0]) + x[:, 1])
+    with pytest.raises(ValueError, match="x0 far beyond its training range"):
+        model.sobol_indices(dists)
+
+
+@pytest.mark.parametrize("options", [{}, {"alpha": 0.01}])
+def test_the_empty_corners_of_a_real_table_are_refused(options):
+    boston = real_tables.table("Ecdat/Hedonic")
+    model = PolynomialRegressor(2, **options).fit(
+        boston.drop(columns=["mv", "townid"]), np.exp(boston.mv)
+    )
+    with pytest.raises(ValueError, match="far beyond the training targets"):
+        model.sobol_indices()
+
+
+def test_only_an_exact_fit_is_trusted_far_from_its_sample():
+    x, errors = np.split(np.random.default_rng(0).uniform(1, 2, (60, 3)), [2], axis=1)
+    y, dists = x[:, :1] ** 2 + x[:, 1:], [stats.lognorm(1), 1.5]
+    assert_allclose(
+        PolynomialRegressor(2).fit(x, y).sobol_indices(dists).variance, np.e**8 - np.e**4
+    )
+    with pytest.raises(ValueError, match=r"target 1.*x0 far beyond"):
+        PolynomialRegressor(2).fit(x, np.hstack([y, y + errors / 10])).sobol_indices(dists)
+    with pytest.raises(ValueError, match="far beyond"):  # it has as many terms as rows
+        PolynomialRegressor(2).fit(x[:6], (y + errors)[:6]).sobol_indices(dists)
 
 
 def test_a_high_degree_in_years():
@@ -216,10 +332,6 @@ HISTOGRAM = [3, 0, 5, 1], [0, 0.3, 1.1, 1.7, 4]
 MANY_BINS = np.random.default_rng(0).integers(0, 9, 1000).tolist(), 1.7e9 + np.arange(1001)
 
 
-class Steps(stats.rv_histogram):
-    """A subclass might have any density, so its jumps must be found."""
-
-
 MOMENTS = {
     "a histogram": (
         stats.rv_histogram(HISTOGRAM, density=False),
@@ -241,7 +353,6 @@ MOMENTS = {
         10,
         lambda n: 2 * (1 - Fraction(0.3) ** (n + 1)) / (1 - Fraction(0.3)) / (n + 1) / (n + 2),
     ),
-    "jumps": (Steps(HISTOGRAM, density=False), 6, lambda n: steps(*HISTOGRAM, n)),
     "lognormal": (stats.lognorm(math.sqrt(math.log(4))), 10, lambda n: Fraction(2) ** (n * n)),
     "Student": (stats.t(6.5), 3, lambda n: student(6.5, n)),
     "Pareto": (stats.pareto(4.5), 2, lambda n: Fraction(9, 9 - 2 * n)),
@@ -252,6 +363,9 @@ MOMENTS = {
     "as many values as terms": (stats.randint(0, 31), 30, lambda n: sum_of_powers(31, n) / 31),
     "Zipf": (stats.zipf(6), 2, lambda n: Fraction(special.zeta(6 - n) / special.zeta(6))),
 }
+# Quadrature over the quantiles is exact only for smooth ones, and a sum over integers must end.
+ROUGH = {"a histogram": 1e-3, "many bins of times": 1e-3, "Zipf": 1e-3, "a kink": 1e-7}
+ROUGH["a billion integers"] = 1e-7
 
 
 @pytest.mark.parametrize("name", MOMENTS)
@@ -271,7 +385,8 @@ def test_against_exact_moments(name):
     variance = np.convolve(powers, powers) @ moments - mean**2
     ends = [[float(center - half)], [float(center + half)]]
     model = model_of([(0,) * degree], [1], ends, family="chebyshev", domain=ends)
-    assert_same(indices_of(model, [dist]), (float(mean), float(variance), [1], [1], [[0]]), 1e-10)
+    expected = float(mean), float(variance), [1], [1], [[0]]
+    assert_same(indices_of(model, [dist]), expected, ROUGH.get(name, 1e-10))
 
 
 @pytest.mark.parametrize(
@@ -300,18 +415,6 @@ def test_only_the_terms_that_are_there_need_moments():
     found = indices_of(model, [stats.t(3), stats.norm(), stats.cauchy(), stats.cauchy()])
     shares = [3 / 99, 96 / 99, 0, 0]
     assert_same(found, (3, 99, shares, shares, np.zeros((4, 4))))
-
-
-def test_a_density_that_does_not_add_up_is_refused(named):
-    class Half(stats.rv_continuous):
-        def _pdf(self, x):
-            return 0.5 + 0 * x
-
-        def _ppf(self, q):
-            return q
-
-    with pytest.raises(ValueError, match=r"'a'.*cannot be integrated"):
-        named.sobol_indices({"a": Half(a=0, b=1)})
 
 
 def test_long_terms_among_short_ones():

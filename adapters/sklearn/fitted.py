@@ -128,11 +128,13 @@ class FittedPolynomial(MultiOutputMixin, RegressorMixin, BaseEstimator, ABC):
         """The model's mean and variance for independent inputs, and each input's share of it.
 
         They come exactly from the coefficients. A constant model's shares are NaN, with a warning.
+        It raises `ValueError` if much of the variance comes from places far from the sample.
 
         Args:
             dists: a frozen `scipy.stats` distribution for all inputs, a list of one for each, or a
                 dict by column name or number. A number holds its input fixed. An input with None,
-                or left out, is uniform over its training range.
+                or left out, is uniform over its training range, or follows a surrogate's family
+                on its domain.
 
         >>> from polycore.adapters.sklearn import PolynomialRegressor
         >>> X = np.array([[a, b] for a in (-1, 0, 1) for b in (-1, 0, 1)])
@@ -142,7 +144,8 @@ class FittedPolynomial(MultiOutputMixin, RegressorMixin, BaseEstimator, ABC):
         """
         check_is_fitted(self)
         given = {} if dists is None else inputs.by_column(self, "dists", dists)
-        found = sobol.indices(self._model, given, getattr(self, "feature_names_in_", None))
+        names = getattr(self, "feature_names_in_", None)
+        found = sobol.indices(self._model, given, names, **self._sobol_options())
         return SobolIndices(*(np.asarray(part)[0] for part in found)) if self._is_single else found
 
     def onnx_shape_calculator(self) -> Callable[..., None]:
@@ -172,6 +175,10 @@ class FittedPolynomial(MultiOutputMixin, RegressorMixin, BaseEstimator, ABC):
         if isinstance(stored := state.get("_model"), dict):  # formats 1 and 2 held the object
             state = state | {"_model": Model.restored(stored)}
         super().__setstate__(state)
+
+    def _sobol_options(self) -> dict[str, Any]:
+        """What `sobol.indices` needs to know beyond the model."""
+        return {}
 
     def _per_target(self, values: np.ndarray) -> np.ndarray:
         return values[:, 0] if self._is_single else values

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from functools import partial
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -16,25 +16,35 @@ from polycore.basis import Basis
 from polycore.fitting.equations import discovery
 from polycore.fitting.passes import Runner
 from polycore.fitting.surrogate import surrogate
+from polycore.terms.families import Family
 from polycore.terms.options import Bounds, Term, whole_number
+
+_LIMITS = "interaction_only", "max_interaction", "q_norm"
 
 
 class SparsePolynomialRegressor(FittedPolynomial):
     """A polynomial with only the terms that the data support: (n, d) -> (n,) or (n, k).
 
     With an orthogonal family it is a surrogate, whose terms are chosen by cross-validation to
-    predict well. With `family="power"` it finds equations: the plain powers that noise cannot
-    explain, whatever the units. Each target gets its own terms.
+    predict well. With `family="power"` it finds equations: the plain powers that matter and
+    that noise cannot explain, whatever the units. Each target gets its own terms.
 
     Args:
-        degree: the candidates' highest degree. With None, a surrogate grows its own candidates,
-            and equations search up to 256 of them.
-        family: "legendre" or "chebyshev" for inputs in ranges, "hermite" for normal inputs, or
-            "power" for equations.
-        q_norm: in (0, 1]. Candidates have `sum(exponent**q) <= degree**q`.
+        degree: the candidates' highest degree, or an inclusive `(lowest, highest)` pair. With None,
+            a surrogate grows its own candidates, and equations search up to 256 of them.
+        family: "legendre" or "chebyshev" for inputs in ranges, "hermite" for normal inputs,
+            `polycore.Jacobi` for beta and `polycore.Laguerre` for gamma inputs, or "power" for
+            equations.
+        interaction_only: no input appears twice in a term.
         max_interaction: at most this many distinct inputs in a term.
+        q_norm: in (0, 1]. Candidates have `sum(exponent**q) <= degree**q`.
+        terms: in place of `degree`, the candidates, each a tuple of column numbers or names. The
+            constant is always one.
         domain: a surrogate's `(low, high)`, mapped to [-1, 1]. By default it is each input's
-            range, or its mean ± deviation for Hermite.
+            range. For Hermite and Laguerre it is placed so that their distribution suits the data.
+        tolerance: for equations, the share of a target's standard deviation that a term must
+            explain. By default it is 0.01, except that exact data keep their small terms, and so
+            does an equation whose small terms matter together. With 0, only noise sets a limit.
         verbose: show progress bars.
 
     Attributes:
@@ -49,48 +59,65 @@ class SparsePolynomialRegressor(FittedPolynomial):
     'y = -4 + x0 x2^2'
     """
 
+    # Files of format 2 lack these.
+    interaction_only, terms, tolerance = False, None, None
+
     def __init__(
         self,
-        degree: int | None = None,
+        degree: int | tuple[int, int] | None = None,
         *,
-        family: str = "legendre",
-        q_norm: float | None = None,
+        family: Family = "legendre",
+        interaction_only: bool = False,
         max_interaction: int | None = None,
+        q_norm: float | None = None,
+        terms: Any = None,
         domain: tuple[ArrayLike, ArrayLike] | None = None,
+        tolerance: float | None = None,
         verbose: bool = False,
     ) -> None:
         self.degree = degree
         self.family = family
-        self.q_norm = q_norm
+        self.interaction_only = interaction_only
         self.max_interaction = max_interaction
+        self.q_norm = q_norm
+        self.terms = terms
         self.domain = domain
+        self.tolerance = tolerance
         self.verbose = verbose
 
     def fit_passes(self, run: Runner, is_single: bool) -> Self:
-        if self.family == "power":
+        is_open = self.degree is None and self.terms is None
+        bounds = self._bounds(surrogate.MAX_DEGREE if is_open else self.degree)
+        if bounds.options.family == "power":
             if self.domain is not None:
                 raise ValueError("family='power' chooses among your own variables; give no domain")
-            degree = discovery.own_degree(self._bounds(2)) if self.degree is None else self.degree
-            selection = discovery.fit(self._bounds(degree), run)
+            bounds = self._bounds(discovery.own_degree(bounds)) if is_open else bounds
+            selection = discovery.fit(bounds, self.tolerance, run)
+        elif self.tolerance is not None:
+            raise ValueError("tolerance is for equations; give family='power', or no tolerance")
         else:
-            bounds = self._bounds(surrogate.MAX_DEGREE if self.degree is None else self.degree)
             track = partial(tqdm, desc="search", unit="fold") if self.verbose else iter
-            selection = surrogate.fit(bounds, self.degree is not None, run, track)
+            selection = surrogate.fit(bounds, not is_open, run, track)
         self._model, self._is_single = selection.model, is_single
         self.loo_error_ = float(selection.errors[0]) if is_single else selection.errors
         return self
 
-    def _bounds(self, degree: int) -> Basis:
+    def _bounds(self, degree: int | tuple[int, int] | None) -> Basis:
+        """The candidates: the constant first, and then by degree."""
+        options = {"family": self.family, "domain": self.domain}
+        if self.terms is None:
+            options |= {name: getattr(self, name) for name in _LIMITS}
+        else:
+            listed = inputs.basis_of(self).options.terms or ()
+            degree, options["terms"] = None, sorted(filter(None, listed), key=len)
         with inputs.both_error_types():
-            return Basis(
-                self.n_features_in_,
-                whole_number("degree", degree, 1),
-                include_bias=True,
-                max_interaction=self.max_interaction,
-                q_norm=self.q_norm,
-                family=self.family,
-                domain=self.domain,
-            )
+            basis = Basis(self.n_features_in_, degree, include_bias=True, **options)
+            whole_number("degree", basis.options.highest, 1)
+        return basis
+
+    def _sobol_options(self) -> dict[str, Any]:
+        errors = np.sqrt(np.atleast_1d(self.loo_error_))
+        return {"errors": errors, "is_surrogate": self.domain_ is not None}
 
     @property
     def terms_(self) -> list[Term]:

@@ -1,7 +1,7 @@
 """`SparsePolynomialRegressor(family="power")` beside PySINDy, on one thread."""
 
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import partial
 
 import numpy as np
@@ -11,19 +11,25 @@ from threadpoolctl import threadpool_limits
 from benchmarks.functions import SYSTEMS, chosen_terms
 from benchmarks.tables import Figures
 from benchmarks.timing import cpu_seconds, peak_bytes
+from benchmarks.trajectories import FLOWS, OTHERS, TUNED_ON, observe
 from polycore.adapters.sklearn import SparsePolynomialRegressor
 
 threadpool_limits(1)
 warnings.filterwarnings("ignore", module="sklearn|pysindy")
 
+_THRESHOLDS = np.geomspace(0.01, 1, 9)
 
-def _pysindy(degree: int, x: np.ndarray, y: np.ndarray) -> list[set[tuple[int, ...]]]:
-    model = pysindy.SINDy(feature_library=pysindy.PolynomialLibrary(degree)).fit(x, 1.0, x_dot=y)
+
+def _pysindy(
+    degree: int, x: np.ndarray, y: np.ndarray, threshold: float = 0.1
+) -> list[set[tuple[int, ...]]]:
+    library = pysindy.PolynomialLibrary(degree)
+    model = pysindy.SINDy(pysindy.STLSQ(threshold), library).fit(x, 1.0, x_dot=y)
     terms = [tuple(np.repeat(range(len(row)), row)) for row in model.feature_library.powers_]
     return [{terms[place] for place in np.flatnonzero(row)} for row in model.coefficients()]
 
 
-def _polycore(degree: int, x: np.ndarray, y: np.ndarray) -> list[set[tuple[int, ...]]]:
+def _polycore(degree: int | None, x: np.ndarray, y: np.ndarray) -> list[set[tuple[int, ...]]]:
     return chosen_terms(SparsePolynomialRegressor(degree, family="power").fit(x, y))
 
 
@@ -50,6 +56,16 @@ def _recovery() -> Iterator[tuple[float | str, ...]]:
             yield name, case, *wrong, wrong[0] == 0
 
 
+def _trajectories(names: Iterable[str]) -> Iterator[tuple[float | str, ...]]:
+    for name in names:
+        true = FLOWS[name].terms
+        for case, noise in ("clean", 0), ("1% noise, smoothed", 0.01):
+            x, y = observe(name, noise)
+            ours = [_mistakes(_polycore(degree, x, y), true) for degree in (None, 3)]
+            theirs = min(_mistakes(_pysindy(3, x, y, each), true) for each in _THRESHOLDS)
+            yield name, case, *ours, theirs, max(ours) <= (theirs if noise else 0)
+
+
 def _million_rows() -> Iterator[tuple[float | str, ...]]:
     for name, their_rows in ("Lorenz", 10**6), ("Lorenz-96", 200_000):
         system = SYSTEMS[name]
@@ -61,8 +77,25 @@ def _million_rows() -> Iterator[tuple[float | str, ...]]:
         yield name, wrong, seconds, ratio, megabytes, not wrong and ratio >= 10 and megabytes < 100
 
 
+_WRONG_TERMS = {
+    "System": "",
+    "States": "",
+    "Wrong terms, no settings": "",
+    "At degree 3": "",
+    "PySINDy's fewest": "",
+    "No more, and none if clean": "",
+}
 TITLE = "Equations"
 TABLES = [
+    Figures(
+        "From one trajectory, on the systems that tuned the tolerance",
+        _WRONG_TERMS,
+        partial(_trajectories, TUNED_ON),
+        "5,000 steps, with velocities from `np.gradient`. Noisy states are first smoothed by "
+        "`savgol_filter(x, 31, 3)`. With no settings, polycore searches up to degree 8. PySINDy "
+        "searches up to degree 3, and gets the best of nine thresholds from 0.01 to 1.",
+    ),
+    Figures("From one trajectory, on other systems", _WRONG_TERMS, partial(_trajectories, OTHERS)),
     Figures(
         "Equations in any units",
         {"System": "", "Units": "", "Wrong terms": "", "PySINDy's": "", "None wrong": ""},

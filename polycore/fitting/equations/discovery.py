@@ -1,10 +1,12 @@
-"""Equations: for each target, the plain powers that noise cannot explain.
+"""Equations: for each target, the plain powers that noise cannot explain and that matter.
 
 One pass reduces the rows to a triangular factor, on which the search runs. Another tests the chosen
 terms again without assuming that the noise has one size everywhere, and drops those that fail.
 """
 
+from collections.abc import Callable
 from functools import partial
+from numbers import Real
 from typing import NamedTuple
 
 import numpy as np
@@ -12,21 +14,20 @@ import numpy as np
 from polycore.basis import Basis
 from polycore.fitting import passes
 from polycore.fitting.equations import visibility
-from polycore.fitting.equations.input_noise import InputNoise
-from polycore.fitting.equations.subsets import Fit, Subsets, independent
+from polycore.fitting.equations.choice import Library
+from polycore.fitting.equations.subsets import Fit
 from polycore.fitting.passes import Pass, Rows, Runner
-from polycore.fitting.selection.factors import as_tuples, terms_of
 from polycore.fitting.selection.reduction import triangle
-from polycore.fitting.selection.result import Polynomial, Selection, unite
+from polycore.fitting.selection.result import Selection, TargetFit, unite
 from polycore.fitting.selection.sample import draw
 from polycore.terms.options import Term
 
-MAX_CANDIDATES = 4000
+MAX_CANDIDATES = 4000  # their triangular factor takes 128 MB
 
+# With no degree given, the candidates are as many as the search handles in about a second.
 _OWN_DEGREES, _OWN_CANDIDATES = range(2, 9), 256
-_SAMPLE_ROWS = 1000
-_ODDS = 100  # against any term of a degree being true, beside the usual price of log(n)
-_TILE_VALUES = 2**16
+_SAMPLE_ROWS = 1000  # enough to tell how often rows repeat, and to check the result
+_TILE_VALUES = 2**16  # a tile then stays in the processor's cache
 
 
 class _Units(NamedTuple):
@@ -36,7 +37,7 @@ class _Units(NamedTuple):
     y: np.ndarray
 
 
-class _Claim(NamedTuple):
+class _Tested(NamedTuple):
     """A target's chosen terms, in the form that the test reads."""
 
     target: int
@@ -54,8 +55,14 @@ def own_degree(bounds: Basis) -> int:
     return max((p for p, count in counts.items() if count <= _OWN_CANDIDATES), default=lowest)
 
 
-def fit(basis: Basis, run: Runner) -> Selection:
-    """Chooses among the terms of `basis`: plain powers by degree, with the constant."""
+def fit(basis: Basis, tolerance: float | None, run: Runner) -> Selection:
+    """Chooses among the terms of `basis`: plain powers by degree, with the constant.
+
+    `tolerance` is the share of a target's deviation that a term must explain, or None for the
+    default.
+    """
+    if tolerance is not None and not (isinstance(tolerance, Real) and 0 <= tolerance < 1):
+        raise ValueError(f"tolerance must be at least 0 and below 1, got {tolerance!r}")
     if basis.n_terms > MAX_CANDIDATES:
         raise ValueError(
             f"{basis.n_features:,} inputs at degree {basis.options.highest} give more than the "
@@ -78,51 +85,59 @@ def fit(basis: Basis, run: Runner) -> Selection:
     weight_unit = abs(factor[:, 0]).max()
     lengths = np.linalg.norm(factor / weight_unit, axis=0) * weight_unit
     lengths[lengths == 0] = 1
-    columns, targets = np.split(factor / lengths, [count], axis=1)
-    terms = as_tuples(terms_of(basis), basis.n_features)
-    degrees = list(map(len, terms))
-    up_to_degree = np.searchsorted(degrees, degrees, side="right")
-    prices = np.log(n_distinct) + 2 * np.log(_ODDS * up_to_degree)
-    free = independent(columns)
-    starts = [free[free < end] for end in np.unique(up_to_degree[free])[1:]]
-    searches = [Subsets(columns, target, prices, n_distinct) for target in targets.T]
-    noise = InputNoise(terms, columns, lengths, free)
-    fits = {
-        target: search.shortened(search.best(starts), noise.unexplained)
-        for target, search in enumerate(searches)
-    }
+    inputs = np.arange(basis.n_features)
+    terms = [tuple(inputs.repeat(row).tolist()) for row in basis.powers]
+    library = Library(factor / lengths, list(map(len, terms)), n_distinct)
+    test = partial(_test, terms=terms, lengths=lengths, units=units, run=run)
+    fits, errors = _choose(library, tolerance, copies, test)
 
-    polynomials, exact = {}, []
-    while fits:
-        tests = _test(fits, terms, lengths, units, run)
-        for (target, chosen), (squared_t, error) in zip(list(fits.items()), tests, strict=True):
-            margins = squared_t / copies / prices[chosen.subset]
-            if (margins < 1).any():
-                rest = searches[target].fit(np.delete(chosen.subset, margins.argmin()))
-                fits[target] = searches[target].improve(rest, may_add=False)
-                continue
-            subset, y_unit = fits.pop(target).subset, units.y[target]
-            coef = chosen.coef * lengths[count + target] / lengths[subset]
-            own_terms = [terms[place] for place in subset]
-            polynomials[target] = _in_user_units(own_terms, coef, error, units.x, y_unit)
-            exact += [target] * bool(chosen.total <= chosen.floor)
-    selection = unite([polynomials[target] for target in range(k)], "power", None, sample, summary)
+    polynomials = []
+    for target, chosen in enumerate(fits):
+        coef = chosen.coef * lengths[count + target] / lengths[chosen.subset]
+        own = TargetFit([terms[place] for place in chosen.subset], coef, errors[target])
+        polynomials.append(_in_user_units(own, units.x, units.y[target]))
+    selection = unite(polynomials, "power", None, sample, summary)
     residuals = sample.y - selection.model.predict(sample.x)
     visibility.check_offsets(terms, residuals, sample, summary)
-    for target in exact:
+    for target in (target for target in range(k) if fits[target].total <= fits[target].floor):
         visibility.check_exact(residuals[:, target], sample.y[:, target], summary.y_typical[target])
     return selection
 
 
-def _in_user_units(
-    terms: list[Term], coef: np.ndarray, error: float, x_units: np.ndarray, y_unit: int
-) -> Polynomial:
+def _choose(
+    library: Library,
+    tolerance: float | None,
+    copies: float,
+    test: Callable[[dict[int, Fit]], dict[int, tuple[np.ndarray, float]]],
+) -> tuple[list[Fit], np.ndarray]:
+    """Each target's fit and its leave-one-out error. The targets share each pass of `test`."""
+    found = (library.sparse(target, tolerance) for target in range(library.n_targets))
+    searches, fits = map(list, zip(*found, strict=True))
+    errors, untested = np.empty(len(fits)), dict(enumerate(fits))
+    while untested:
+        for target, (squared_t, error) in test(untested).items():
+            fits[target], errors[target] = untested.pop(target), error
+            search, subset = searches[target], fits[target].subset
+            if ((margins := squared_t / copies / library.prices[subset]) < 1).any():
+                rest = search.fit(np.delete(subset, margins.argmin()))
+                untested[target] = search.improve(rest, may_add=False)
+    dense = (library.dense(target, fit, tolerance) for target, fit in enumerate(fits))
+    if rivals := {target: rival for target, rival in enumerate(dense) if rival is not None}:
+        # A few outliers can fool the F test, but not the leave-one-out error.
+        for target, (_, error) in test(rivals).items():
+            if error < errors[target]:
+                fits[target], errors[target] = rivals[target], error
+    return fits, errors
+
+
+def _in_user_units(scaled: TargetFit, x_units: np.ndarray, y_unit: int) -> TargetFit:
+    terms, coef, error = scaled
     term_units = np.array([x_units[list(term)].sum() for term in terms], int)
     with np.errstate(over="ignore", under="ignore"):
         coef, error = np.ldexp(coef, y_unit - term_units), float(np.ldexp(error, 2 * y_unit))
     if (abs(coef) < np.finfo(np.float64).tiny).any() or (abs(term_units) > 1000).any():
         raise ValueError("the terms or their coefficients leave float64's range; rescale X or y")
-    return Polynomial(terms, coef, error)
+    return TargetFit(terms, coef, error)
 
 
 def _design(basis: Basis, units: _Units, rows: Rows) -> np.ndarray:
@@ -136,39 +151,40 @@ def _design(basis: Basis, units: _Units, rows: Rows) -> np.ndarray:
 
 def _test(
     fits: dict[int, Fit], terms: list[Term], lengths: np.ndarray, units: _Units, run: Runner
-) -> list[tuple[np.ndarray, float]]:
+) -> dict[int, tuple[np.ndarray, float]]:
     """For each fit: its terms' squared t statistics, and its mean squared leave-one-out error.
 
-    The variances are sandwich estimates from the leave-one-out residuals (HC3).
+    The variances are sandwich estimates from the leave-one-out residuals: the HC3 of MacKinnon and
+    White (1985).
     """
     used = np.unique(np.concatenate([[0], *(fit.subset for fit in fits.values())]))
     basis = Basis(len(units.x), terms=[terms[place] for place in used])
-    claims = []
+    tested = []
     for target, fit in fits.items():
         inverse = fit.inverse / lengths[fit.subset, None]
         coef = inverse @ fit.projections * lengths[len(terms) + target]
-        claims.append(_Claim(target, np.searchsorted(used, fit.subset), coef, inverse))
-    measure = partial(_measure, basis, units, claims, lengths[0])
+        tested.append(_Tested(target, np.searchsorted(used, fit.subset), coef, inverse))
+    measure = partial(_measure, basis, units, tested, lengths[0])
     tile_rows = max(_TILE_VALUES // (len(used) + len(units.y)), 4096)
-    results = []
-    for claim, sums in zip(claims, run(Pass("test", measure, _add, tile_rows)), strict=True):
-        inverse = claim.inverse * lengths[0]
+    results = {}
+    for each, sums in zip(tested, run(Pass("test", measure, _add, tile_rows)), strict=True):
+        inverse = each.inverse * lengths[0]
         variances = np.einsum("ij,ij->i", inverse @ sums[1:, 1:], inverse)
-        results.append((claim.coef**2 / np.maximum(variances, 1e-200), sums[0, 0]))
+        results[each.target] = each.coef**2 / np.maximum(variances, 1e-200), sums[0, 0]
     return results
 
 
 def _measure(
-    basis: Basis, units: _Units, claims: list[_Claim], root_weight: float, rows: Rows
+    basis: Basis, units: _Units, tested: list[_Tested], root_weight: float, rows: Rows
 ) -> list[np.ndarray]:
-    """For each claim, the Gram matrix of [1, orthonormal terms] times leave-one-out residuals."""
+    """For each fit, the Gram matrix of [1, orthonormal terms] times leave-one-out residuals."""
     design, sums = _design(basis, units, rows).T, []
-    for claim in claims:
-        values = design[claim.places]
+    for fit in tested:
+        values = design[fit.places]
         parts = np.empty((len(values) + 1, values.shape[1]))
-        parts[0], orthonormal = 1, np.matmul(claim.inverse.T, values, out=parts[1:])
+        parts[0], orthonormal = 1, np.matmul(fit.inverse.T, values, out=parts[1:])
         leverages = np.einsum("ij,ij->j", orthonormal, orthonormal)
-        residuals = design[basis.n_terms + claim.target] - claim.coef @ values
+        residuals = design[basis.n_terms + fit.target] - fit.coef @ values
         parts *= residuals / (np.maximum(1 - leverages, 1e-8) * root_weight)
         sums.append(parts @ parts.T)
     return sums

@@ -13,8 +13,8 @@ from polycore.terms import domains
 from polycore.terms.options import Term
 
 _FAINT = 1e-11  # of a term's size: what it adds to the lower ones is then lost in rounding
-_SURE = 100  # a squared t statistic
-_WRONG = 1e-3  # of a row's size
+_SURE = 100  # a squared t statistic that noise never reaches
+_WRONG = 1e-3  # of a row's size: no fit that is called exact may be so far off
 
 
 def check_offsets(

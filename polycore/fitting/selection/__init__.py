@@ -1,1 +1,1 @@
-"""What `surrogate` and `equations` share: a sample of the rows, its terms and the result."""
+"""What `surrogate` and `equations` share: a sample of the rows, a QR factor and the result."""

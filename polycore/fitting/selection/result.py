@@ -11,10 +11,11 @@ from polycore.fitting.model.raw import RowSizes, largest_ratios
 from polycore.fitting.passes import Summary, quantile_of_sizes
 from polycore.fitting.selection.sample import Sample
 from polycore.terms.domains import Domain
+from polycore.terms.families import Family
 from polycore.terms.options import Term
 
 
-class Polynomial(NamedTuple):
+class TargetFit(NamedTuple):
     """One target's choice, in the user's units."""
 
     terms: list[Term]
@@ -28,8 +29,8 @@ class Selection(NamedTuple):
 
 
 def unite(
-    polynomials: Sequence[Polynomial],
-    family: str,
+    polynomials: Sequence[TargetFit],
+    family: Family,
     domain: Domain | None,
     sample: Sample,
     summary: Summary,

@@ -1,8 +1,8 @@
 """A sample of the rows that does not depend on the rows' order, or on how they are split.
 
-It keeps the rows with the smallest hashes. A repeated row is one row with the sum of the weights:
-its copies are no further evidence, and must not stand on both sides of a cross-validation. Only
-in discrete data, where rows repeat by chance, does each copy count.
+It keeps the rows with the smallest hashes, which is a bottom-k sketch. A repeated row is one row
+with the sum of the weights: its copies are no further evidence, and must not stand on both sides of
+a cross-validation. Only in discrete data, where rows repeat by chance, does each copy count.
 """
 
 from functools import partial
@@ -12,7 +12,7 @@ import numpy as np
 
 from polycore.fitting.passes import Pass, Rows, Runner
 
-_TILE_VALUES = 2**18
+_TILE_VALUES = 2**18  # large tiles, because each merge sorts the whole sample again
 _FEW_ROWS = 16  # too few distinct ones to show whether the targets are discrete
 
 
@@ -54,6 +54,7 @@ def draw(run: Runner, d: int, k: int, most_rows: int) -> Sample:
 
 
 def _is_discrete(distinct_rows: np.ndarray) -> bool:
+    """Whether a third or more of every column's values are repeats, even among distinct rows."""
     return all(3 * len(np.unique(column)) <= 2 * len(column) for column in distinct_rows.T)
 
 

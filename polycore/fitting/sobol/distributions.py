@@ -1,10 +1,11 @@
-"""The distribution of an input, as the recurrence of its orthonormal polynomials."""
+"""The distribution of an input, read from SciPy's objects."""
 
 import math
 import numbers
-from collections.abc import Callable, Hashable
+import warnings
+from collections.abc import Callable
 from decimal import Decimal
-from functools import partial
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,30 +15,53 @@ from polycore.arrays import tables, times
 from polycore.arrays.refusals import BadType, Origin
 from polycore.fitting.model import decimals
 from polycore.fitting.sobol import quadrature
-from polycore.fitting.sobol.quadrature import Density
+from polycore.fitting.sobol.quadrature import Function, Quadrature
+from polycore.terms.families import Family, Jacobi, Laguerre
 
-_BULK = np.array([0.01, 0.5, 0.99])
-_NEWER_METHODS = ("icdf", "logpdf", "cdf", "support")  # of `stats.Normal` and its kind
+_NEWER_METHODS = ("icdf", "iccdf", "logpdf", "support")  # of `stats.Normal` and its kind
+_WIDEST_COUNTED = 300  # between the quartiles: a wider discrete distribution is nearly continuous
 
 
 class Distribution(NamedTuple):
-    """That of `loc + scale * z`. Keeping those apart keeps every digit at a large offset."""
+    """That of `loc + scale * (center + z)`. Kept apart, they lose no digit to a large offset."""
 
-    # z's recurrence up to a degree: as from `quadrature.lanczos`, but in decimals.
-    standard: Callable[[int], np.ndarray]
-    shape: Hashable  # equal only for the same z, so that inputs can share the work
+    quadrature: Callable[[int], Quadrature]  # of z, for polynomials up to a degree
+    center: float = 0.0
     loc: float = 0.0
-    scale: float | Decimal = 1.0
+    scale: float = 1.0
 
-    def placed(self, standard: np.ndarray) -> np.ndarray:
-        """The input's own recurrence, from z's."""
-        a, b = standard * Decimal(self.scale)
-        return np.array([a + Decimal(self.loc), b])
+    def values(self, z: np.ndarray) -> np.ndarray:
+        return self.loc + self.scale * (self.center + z)
+
+    def recurrence(self, of_z: Quadrature) -> np.ndarray:
+        """That of the input's own orthonormal polynomials, in decimals."""
+        a, b = decimals.from_floats(of_z.recurrence)
+        scale = Decimal(self.scale)
+        return np.array([(a + Decimal(self.center)) * scale + Decimal(self.loc), b * scale])
 
 
 def uniform(low: float, high: float) -> Distribution:
-    with decimals.precision(decimals.PAIR_DIGITS):
-        return Distribution(_legendre, "uniform", low, Decimal(high) - Decimal(low))
+    return Distribution(_gauss_legendre, 1, low, high / 2 - low / 2)
+
+
+@cache
+def _gauss_legendre(degree: int) -> Quadrature:
+    # Any count above the degree is exact. The spare points show where the variance lies.
+    return quadrature.lanczos(*special.roots_legendre(degree + 100), degree)
+
+
+def assumed_by(family: Family, low: float, high: float) -> Distribution:
+    """The distribution that a family stands for on a domain, which it maps to [-1, 1]."""
+    if isinstance(family, Jacobi):
+        standard = stats.beta(family.beta + 1, family.alpha + 1, -1, 2)
+    elif isinstance(family, Laguerre):
+        standard = stats.gamma(family.alpha + 1)
+    elif family == "hermite":
+        standard = stats.norm()
+    else:
+        return uniform(low, high)
+    t, radius = read(standard, "the family"), high / 2 - low / 2
+    return t._replace(loc=low / 2 + high / 2 + radius * t.loc, scale=radius * t.scale)
 
 
 def read(given: Any, name: str) -> Distribution:
@@ -71,107 +95,55 @@ def read(given: Any, name: str) -> Distribution:
     if not low <= high:
         raise ValueError(f"the distribution of {name} has invalid parameters")
     if not is_frozen:
-        return Distribution(partial(_integrated, given, "icdf", {}, name), id(given))
+        # These have `pmf` even if continuous, but only a discrete one has an infinite density.
+        is_discrete = hasattr(given, "pmf") and given.logpdf(given.icdf(0.5)) == np.inf
+        return _of(given.icdf, given.iccdf, given.pmf if is_discrete else None, (low, high))
     family = given.dist
     keys = [*(family.shapes or "").replace(",", " ").split(), "loc", "scale"]
     shapes = dict(zip(keys, given.args, strict=False)) | given.kwds
     loc, scale = float(shapes.pop("loc", 0)), float(shapes.pop("scale", 1))
     if not math.isfinite(loc) or not math.isfinite(scale):
         raise ValueError(f"the distribution of {name} has invalid parameters")
-    if type(family) in _CLASSICAL:
-        standard = partial(_CLASSICAL[type(family)], **shapes)
-    elif hasattr(family, "xk"):  # from `rv_discrete(values=...)`
-        standard = partial(_listed, family.xk.astype(float), family.pk)
-    elif type(family) is stats.rv_histogram and hasattr(family, "_hbins"):
-        # The edges are private. Without them it is integrated, which refuses very many bins.
-        standard = partial(_binned, family._hbins.astype(float), family.pdf)
+    if hasattr(family, "xk"):  # from `rv_discrete(values=...)`
+        center = float(family.xk[family.pk.argmax()])
+        standard = Distribution(partial(quadrature.lanczos, family.xk - center, family.pk), center)
     else:
-        standard = partial(_integrated, family, "ppf", shapes, name)
-    return Distribution(standard, given, loc, scale)
+        lower, upper = partial(family.ppf, **shapes), partial(family.isf, **shapes)
+        pmf = partial(family.pmf, **shapes) if isinstance(family, stats.rv_discrete) else None
+        standard = _of(lower, upper, pmf, family.support(**shapes))
+    return standard._replace(loc=loc, scale=scale)
 
 
 def _is_newer(given: object) -> bool:
     return not isinstance(given, type) and all(hasattr(given, each) for each in _NEWER_METHODS)
 
 
-def _is_discrete(family: Any, median: float) -> bool:
-    if isinstance(family, stats.rv_continuous | stats.rv_discrete):
-        return isinstance(family, stats.rv_discrete)
-    # Newer ones have both methods, but SciPy 1.17's `pmf` of a truncated one raises.
-    return bool(family.logpdf(median) == np.inf and hasattr(family, "pmf") and family.pmf(median))
+def _of(
+    lower: Function, upper: Function, pmf: Function | None, support: tuple[float, float]
+) -> Distribution:
+    """From its quantiles at each end, and its probabilities if it is discrete."""
+    first, median, third = lower(np.array([0.25, 0.5, 0.75])).tolist()
+    if pmf is not None and third - first <= _WIDEST_COUNTED:
+        return Distribution(cache(partial(quadrature.of_integers, pmf, support, median)), median)
+    return Distribution(cache(partial(quadrature.of_quantiles, lower, upper, median)), median)
 
 
-def _legendre(degree: int) -> np.ndarray:
-    """On [0, 1]."""
-    b = [e / Decimal(abs(16 * e * e - 4)).sqrt() for e in range(degree + 1)]
-    return np.array([[Decimal("0.5")] * len(b), b])
-
-
-def _hermite(degree: int) -> np.ndarray:
-    return np.array([(Decimal(0), Decimal(e).sqrt()) for e in range(degree + 1)]).T
-
-
-def _stieltjes_wigert(degree: int, s: float) -> np.ndarray:
-    """Those of a lognormal, whose high moments come from beyond the range of float64."""
-    q = (Decimal(float(s)) ** 2).exp()
-    a = [q**e * ((q + 1) * q**e - 1) / q.sqrt() for e in range(degree + 1)]
-    return np.array([a, [(q ** (3 * e - 2) * (q**e - 1)).sqrt() for e in range(degree + 1)]])
-
-
-_CLASSICAL: dict[type, Callable[..., np.ndarray]] = {
-    type(stats.uniform): _legendre,
-    type(stats.norm): _hermite,
-    type(stats.lognorm): _stieltjes_wigert,
-}
-
-
-def _listed(values: np.ndarray, probabilities: np.ndarray, degree: int) -> np.ndarray:
-    center = values[probabilities.argmax()]
-    return _about(center, quadrature.lanczos(values - center, np.sqrt(probabilities), degree)[0])
-
-
-def _binned(edges: np.ndarray, pdf: Callable[[np.ndarray], np.ndarray], degree: int) -> np.ndarray:
-    """Gauss's rule is exact in each bin."""
-    places, weights = special.roots_sh_legendre(degree + 1)
-    widths = np.diff(edges)
-    masses = pdf(edges[:-1] + widths / 2) * widths
-    center = edges[masses.argmax()]
-    nodes = (edges[:-1, None] - center + np.outer(widths, places)).ravel()
-    roots = np.sqrt(np.outer(masses, weights)).ravel()
-    return _about(center, quadrature.lanczos(nodes, roots, degree)[0])
-
-
-def _integrated(
-    family: Any, quantile: str, shapes: dict[str, object], name: str, degree: int
-) -> np.ndarray:
-    def method(called: str) -> Callable[..., Any]:
-        return partial(getattr(family, called), **shapes)
-
+def integrate(distribution: Distribution, degree: int, name: str) -> Quadrature:
+    """Its quadrature for a model of this degree in the input `name`."""
     try:
-        with np.errstate(all="ignore"):
-            low, center, high = method(quantile)(_BULK).tolist()
-            if not math.isfinite(center):
-                raise quadrature.RoughDensity
-            is_discrete = _is_discrete(family, center)
-            log = method("logpmf" if is_discrete else "logpdf")
-            first, last = map(float, method("support")())
-            spread = high - low if 0 < high - low < math.inf else 1.0
-            density = Density(log, method("cdf"), (first, last), center, spread, is_discrete)
-            return _about(center, quadrature.recurrence_of(density, degree))
+        # SciPy warns of the far quantiles that it cannot give, which the rule leaves out.
+        with np.errstate(all="ignore"), warnings.catch_warnings(action="ignore"):
+            return distribution.quadrature(degree)
     except quadrature.HeavyTail:
         raise ValueError(
             f"the distribution of {name} has too heavy a tail: the model has degree {degree} in "
             f"{name}, so its variance needs the moment of order {2 * degree}, which is infinite or "
-            "too nearly so to compute. Truncate the distribution, or lower the degree."
+            "too far out to compute. Fit on the input's quantiles, dist.cdf(x), truncate the "
+            "distribution, or lower the degree."
         ) from None
-    except quadrature.RoughDensity:
+    except quadrature.RoughQuantiles:
         raise ValueError(
-            f"the density of {name}'s distribution cannot be integrated to 8 digits: it is noisy, "
-            "has too many jumps, or does not add up to 1. Use a simpler one, or list its values "
-            "with scipy.stats.rv_discrete(values=...)."
+            f"the distribution of {name} cannot be integrated to 3 digits, because its quantiles "
+            "are noisy or jump too far. Use a simpler one, or list its values with "
+            "scipy.stats.rv_discrete(values=...)."
         ) from None
-
-
-def _about(center: float, recurrence: np.ndarray) -> np.ndarray:
-    a, b = decimals.from_floats(recurrence)
-    return np.array([a + Decimal(center), b])

@@ -1,7 +1,8 @@
 """Sobol's indices of a fitted polynomial, exactly from its coefficients.
 
 In the orthonormal polynomials of each input's distribution, a term's squared coefficient is its
-part of the variance. The change of basis is done in decimals, since the terms may cancel.
+part of the variance (Sudret, 2008). The change of basis is done in decimals, since the terms may
+cancel.
 """
 
 import math
@@ -18,11 +19,10 @@ import numpy as np
 from polycore.fitting.model import decimals, rewriting
 from polycore.fitting.model.fitted import Model
 from polycore.fitting.model.rewriting import Rule, Sum, Term
-from polycore.fitting.sobol import distributions
-from polycore.fitting.sobol.distributions import Distribution
+from polycore.fitting.sobol import coverage, distributions
 
 _ROUNDING = 2**52  # a deviation this many times smaller than the values is only their rounding
-_FEW_TERMS = 64
+_FEW_TERMS = 64  # so few are always cheap to expand
 
 
 class SobolIndices(NamedTuple):
@@ -53,17 +53,47 @@ class _Parts:
         self.total: dict[int, np.ndarray] = defaultdict(zeros.copy)
 
 
-def indices(model: Model, dists: Mapping[int, object], names: np.ndarray | None) -> SobolIndices:
-    """With an axis for the targets. Inputs without a distribution are uniform over their ranges."""
+def indices(
+    model: Model,
+    dists: Mapping[int, object],
+    names: np.ndarray | None,
+    errors: np.ndarray | None = None,
+    is_surrogate: bool = False,
+) -> SobolIndices:
+    """The indices, with an axis for the targets.
+
+    Args:
+        model: the fit.
+        dists: the user's distributions, by input. Others are uniform over their training ranges.
+        names: of the inputs, if they have any.
+        errors: (k,), the fit's root mean square errors, if it is not by least squares.
+        is_surrogate: the user chose the model's family and domain, so those give the defaults.
+    """
+    d, options = model.basis.n_features, model.basis.options
+    labels = [f"x{column}" if names is None else repr(names[column]) for column in range(d)]
+    # Inputs that share one object also share its quadrature.
+    first_with = {id(dists[column]): column for column in sorted(dists, reverse=True)}
     given = {
-        column: distributions.read(each, f"x{column}" if names is None else repr(names[column]))
-        for column, each in dists.items()
-        if each is not None
+        key: distributions.read(dists[column], labels[column])
+        for key, column in first_with.items()
+        if dists[column] is not None
     }
     polynomial = {term: coef for term, coef in model.polynomials.as_sum.items() if any(coef)}
+    inputs = {}
+    # Only the terms that the model really has ask for moments.
+    for column, degree in dict(sorted({factor for term in polynomial for factor in term})).items():
+        if dists.get(column) is not None:
+            each = given[id(dists[column])]
+        elif is_surrogate:
+            each = distributions.assumed_by(options.family, *np.array(options.domain)[:, column])
+        else:
+            each = distributions.uniform(*model.x_range[:, column])
+        inputs[column] = each, distributions.integrate(each, degree, labels[column])
     # Products of coefficients may cancel twice as far as the coefficients do.
     with decimals.precision(2 * model.polynomials.decimal_coef.digits):
-        rules = _into_orthonormal(model, polynomial, given)
+        recurrences = {column: each.recurrence(of_z) for column, (each, of_z) in inputs.items()}
+        rules = rewriting.change_of_basis(model.basis, partial(_times_x, recurrences))
+        rules = {column: rules[column] for column in inputs}
         parts = _Parts(np.full(len(model.coef) // 2, Decimal(0)))
         # A term of m inputs becomes at least 2**m. Past a point, pairing it with the rest is less.
         most = max(len(polynomial), _FEW_TERMS)
@@ -74,26 +104,26 @@ def indices(model: Model, dists: Mapping[int, object], names: np.ndarray | None)
         if len(parts.mean) == 1:  # bare decimals multiply far faster than arrays of one
             polynomial = {term: coef[0] for term, coef in polynomial.items()}
         _add_squares(parts, rewriting.substitute(polynomial, rules))
-        return _shares(parts, model)
+        found = _shares(parts, model)
+    means = np.where(np.isnan(found.total_order[:, 0]), np.nan, found.mean)
+    errors = _residual_deviations(model) if errors is None else errors
+    coverage.check(model, inputs, means, errors, labels)
+    return found
 
 
-def _into_orthonormal(
-    model: Model, polynomial: Sum, given: Mapping[int, Distribution]
-) -> dict[int, Rule]:
-    # Only terms that the model really has ask for moments.
-    degrees = dict(sorted({factor for term in polynomial for factor in term}))
-    recurrences, known = {}, {}
-    for column, degree in degrees.items():
-        distribution = given.get(column) or distributions.uniform(*model.x_range[:, column])
-        key = distribution.shape, degree
-        if key not in known:
-            known[key] = distribution.standard(degree)
-        recurrences[column] = distribution.placed(known[key])
-    rules = rewriting.change_of_basis(model.basis, partial(_times_x, recurrences))
-    return {column: rules[column] for column in degrees}
+def _residual_deviations(model: Model) -> np.ndarray:
+    """(k,), with infinity if the fit passes through every row, or was stored without them."""
+    rms, statistics = model.residual_rms, model.statistics
+    if statistics is None:
+        return np.full(model.y_range.shape[1], np.inf) if rms is None else rms
+    if not statistics.freedom:
+        return np.full(model.y_range.shape[1], np.inf)
+    norm = statistics.residual_norm if rms is None else rms * np.sqrt(statistics.n_rows)
+    return norm / np.sqrt(statistics.freedom)
 
 
 def _times_x(recurrences: dict[int, np.ndarray], column: int, coef: np.ndarray) -> np.ndarray:
+    """A sum of an input's orthonormal polynomials, multiplied by that input."""
     product = coef * 0
     if column in recurrences:
         a, b = recurrences[column]
@@ -104,6 +134,7 @@ def _times_x(recurrences: dict[int, np.ndarray], column: int, coef: np.ndarray) 
 
 
 def _add_squares(parts: _Parts, orthonormal: Sum) -> None:
+    """Adds the mean and the variance of a sum of orthonormal terms."""
     parts.mean = parts.mean + orthonormal.pop((), 0)
     if not orthonormal:
         return

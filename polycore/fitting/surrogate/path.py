@@ -1,19 +1,28 @@
-"""Forward selection: a path of nested least-squares models, a few terms longer in each round."""
+"""Forward selection: a path of nested least-squares models, a few terms longer in each round.
+
+It is orthogonal least squares (Chen, Billings and Luo, 1989) on a shortlist of the candidates.
+"""
 
 from typing import NamedTuple
 
 import numpy as np
 
-from polycore.fitting.selection import loops
-from polycore.fitting.selection.factors import Factors
+from polycore.fitting.surrogate import loops
 from polycore.fitting.surrogate.candidates import Candidates
+from polycore.fitting.surrogate.factors import Factors
 from polycore.fitting.surrogate.pool import Pool
 
-_MOST_TERMS = 1000
+_MOST_TERMS = 1000  # a path's time grows with the square of its length
 # The factor comes from Gram matrices, so its error is float64's rounding times the square of the
 # condition number. Near 1e8 it has no digits left, and each refinement makes the fit worse.
 _WORST_CONDITION = 1e6
-_CAUTION = 0.7  # the power of its hazard by which a term's gain is discounted
+# A model's error counts (1 + 3 leverage) ** 0.3 times, with its largest leverage at a near probe.
+# So a term that wins by a hair and explodes there loses, but one that wins by far may stay. On real
+# tables, less caution let some fits explode, and more cost accuracy.
+_LEVERAGE_WEIGHT, _CAUTION = 3, 0.3
+# Without noise, every further degree wins by far. So a far probe's leverage counts squared once it
+# passes this, where errors are over a hundred times those in the sample.
+_WILD = 2e4
 
 
 class Path(NamedTuple):
@@ -25,13 +34,15 @@ class Path(NamedTuple):
     projections: np.ndarray  # of the targets on Q
     totals: np.ndarray  # by size less 1: the residual sum of squares
     held_out: np.ndarray  # the residuals of the held-out rows, shaped (size less 1, row)
-    inflations: np.ndarray  # by size less 1: of the error, through rows unlike any in the sample
+    leverages: np.ndarray  # (2, size less 1): the largest at a near probe, and at a far one
     n_training: int
 
     def sizes(self, strictness: np.ndarray) -> np.ndarray:
         """For each strictness, the best size if a term costs that much of a squared t statistic."""
         freedom = np.log(np.maximum(self.n_training - 1.0 - np.arange(len(self.totals)), 0.5))
-        costs = np.log(self.totals) + np.log(self.inflations) - strictness[:, None] * freedom
+        near, far = self.leverages
+        risks = _CAUTION * np.log1p(_LEVERAGE_WEIGHT * near) + 2 * np.log1p(far / _WILD)
+        costs = np.log(self.totals) + risks - strictness[:, None] * freedom
         return 1 + costs.argmin(axis=1)
 
     def size_at(self, strictness: float) -> int:
@@ -75,9 +86,10 @@ def find_path(
     pool = pool if candidates.is_complete else pool.copy()
     fit = _GrowingFit(y, n, min(max(n * 4 // 5, min(n, 2)), most_terms, _MOST_TERMS))
     constant = factors.columns(pool.terms[:1])
-    fit.extend(constant, np.ones(1), np.zeros(1), 1, 0)
+    fit.extend(constant, np.zeros(1), 1, 0)
     chosen, floor = np.zeros(1, np.int64), rounding * n
-    best_size, best_total, scanned_at, hazards = 1, np.inf, np.inf, np.empty(0)
+    best_size, best_total, scanned_at = 1, np.inf, np.inf
+    # The held-out error is ragged, so the path goes well past its best point.
     while fit.size < min(fit.room, best_size * 4 // 3 + 24) and fit.total > floor:
         variance = fit.total / (n - fit.size)
         gains = _gains(factors, pool, fit.residuals) / variance
@@ -86,16 +98,14 @@ def find_path(
             pool.add(scan.best_products(factors, fit.residuals))
             gains, scanned_at = _gains(factors, pool, fit.residuals) / variance, fit.total
         penalties = pool.penalties(chosen, fit.coef**2 * (n / variance))
-        if len(hazards) < len(pool.terms):
-            hazards = factors.hazards_of(pool.terms)
-        worths = (1 + hazards / (1 + hazards[chosen].sum())) ** -_CAUTION
-        scores = gains * worths * (n / (n - fit.size)) - penalties
+        scores = gains * (n / (n - fit.size)) - penalties
         scores[chosen] = -np.inf
+        # Rounds grow with the model, so that there are few, and each has some spare candidates.
         n_picks = min(6 + fit.size // 3, fit.room - fit.size)
         length = min(n_picks * 3 // 2 + 12, len(scores))
         shortlist = np.sort(np.argpartition(scores, -length)[-length:])
         columns = factors.columns(pool.terms[shortlist])
-        picks = fit.extend(columns, worths[shortlist], penalties[shortlist], n_picks, floor)
+        picks = fit.extend(columns, penalties[shortlist], n_picks, floor)
         if not len(picks):
             break
         chosen = np.concatenate([chosen, shortlist[picks]])
@@ -107,9 +117,9 @@ def find_path(
     later = np.cumsum(projections[:0:-1] ** 2)[::-1]
     totals = np.maximum(fit.total + np.append(later, 0), floor)
     steps = projections[:, None] * (inverse.T @ fit.columns[:, n:])
-    inflations = 1 + factors.hazards_of(pool.terms[chosen]).cumsum()
+    leverages = ((inverse.T @ factors.probed(pool.terms[chosen])) ** 2).cumsum(axis=1).max(axis=2)
     held_out = y[n:] - steps.cumsum(axis=0)
-    return Path(pool, chosen, inverse, projections, totals, held_out, inflations, n)
+    return Path(pool, chosen, inverse, projections, totals, held_out, leverages, n)
 
 
 def _gains(factors: Factors, pool: Pool, residuals: np.ndarray) -> np.ndarray:
@@ -133,12 +143,7 @@ class _GrowingFit:
         self._resize(0)
 
     def extend(
-        self,
-        columns: np.ndarray,
-        worths: np.ndarray,
-        penalties: np.ndarray,
-        most: int,
-        floor: float,
+        self, columns: np.ndarray, penalties: np.ndarray, most: int, floor: float
     ) -> np.ndarray:
         """Appends the best of these columns, one after another, and returns their places."""
         training = columns[:, : self._n]
@@ -151,7 +156,7 @@ class _GrowingFit:
         state = np.array([self.total or 1, self._n - self.size, floor])
         picks, inverse = np.full(most, -1), np.zeros((most, most))
         dots = training @ self.residuals
-        loops.run(loops.pick, gram, dots, squares, worths, penalties, state, picks, inverse)
+        loops.run(loops.pick, gram, dots, squares, penalties, state, picks, inverse)
         picks = picks[picks >= 0]
         old, new = self.size, self.size + len(picks)
         self._columns[old:new], self._lengths[old:new] = columns[picks], np.sqrt(squares[picks])

@@ -1,20 +1,25 @@
-"""The candidates of a surrogate: a set that grows beside the terms chosen so far."""
+"""The candidates of a surrogate: a set that grows beside the terms chosen so far.
+
+A term's parents have one exponent lower by one. Candidates are favoured if their parents are
+significant, which is the heredity prior of Chipman (1996). Its weights were tuned on the test
+functions that the benchmarks name.
+"""
 
 import copy
 from typing import Self
 
 import numpy as np
 
-from polycore.fitting.selection import loops
+from polycore.fitting.surrogate import loops
 from polycore.terms.blocks import q_norm_bound
 from polycore.terms.options import Options
 
-_MOST_INPUTS = 12  # in one term
+_MOST_INPUTS = 12  # in one term: more are never significant at the sample sizes that are searched
 _FEW_INPUTS = 16  # up to so many, terms grow into inputs that no chosen term holds
 # How much a term's parents and its factors count, in units of a squared t statistic.
 _PARENTS_WORTH = _FACTORS_WORTH = 1.5
-_DECAY = 0.6  # by exponent, of the belief in a factor that no chosen term holds
-_CONVINCING = 10  # a squared t statistic
+_DECAY = 0.6  # the belief in a factor that no chosen term holds falls so much with each exponent
+_CONVINCING = 10  # the squared t statistic from which a term counts as one full use of its factors
 
 
 class Pool:
@@ -30,7 +35,8 @@ class Pool:
         self._codes[: self._d] = 0
         self._prior_uses = _DECAY ** exponents[:, None]
         self._limits = np.array([0, options.highest])
-        self._terms = np.zeros((0, min(max(options.most_inputs, 1), _MOST_INPUTS)), np.int32)
+        width = options.most_inputs if options.terms else min(options.most_inputs, _MOST_INPUTS)
+        self._terms = np.zeros((0, max(width, 1)), np.int32)
         self._is_open = np.full(self._d, self._d <= _FEW_INPUTS)
         self._keys, self._buckets = np.empty(0, np.uint64), np.empty(0, np.int32)
         self.add(np.zeros((1, 1), np.int32))
@@ -66,6 +72,7 @@ class Pool:
         self._add_steps(new, np.flatnonzero(self._is_open))
 
     def _add_steps(self, terms: np.ndarray, inputs: np.ndarray) -> None:
+        """Adds the terms with an exponent of one of these inputs changed by 1, 2 or -1."""
         linear = inputs + self._d
         steps = np.concatenate([linear, linear + self._d, -linear])
         products = np.empty((len(terms), len(steps), terms.shape[1] + 1), np.int32)

@@ -11,14 +11,16 @@ from math import comb
 import numpy as np
 
 from polycore.basis import Basis
-from polycore.fitting.selection.factors import Factors, terms_of
+from polycore.fitting.surrogate.factors import Factors, terms_of
 
 _FEWEST_ROWS = 1000  # a scan gives up a degree before it looks at fewer of a larger sample
-_BLOCK = 256  # terms of the first half in one product
-_FINDS = 2000
+_BLOCK = 256  # terms of the first half in one matrix product, which bounds its memory
+_FINDS = 2000  # enough that a true term survives the chance correlations of millions
 
 
 class Scan:
+    """Screening by marginal correlation, as in Fan and Lv (2008)."""
+
     def __init__(self, d: int, n: int, highest: int, budget: float) -> None:
         """A scan of n rows up to the highest degree that takes at most `budget` multiplications."""
         costs = {p: comb(d + p, p) * min(n, _FEWEST_ROWS) for p in range(1, highest + 1)}

@@ -9,13 +9,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from polycore.fitting.selection.factors import Factors
+from polycore.fitting.surrogate.factors import Factors
 from polycore.fitting.surrogate.path import Path
 
-_MOST_TERMS = 1500
+_MOST_TERMS = 1500  # their normal equations are solved in about a tenth of a second
 _UNCHOSEN_WEIGHT = 0.05  # all that is known of such a term is that it did not stand out
-_MOST_HAZARD = 3  # of such a term, beside that of the whole model
-_OWN_SHARE = 0.01  # of a chosen term's square: the least prior variance that it gets
+_MOST_LEVERAGE = 3  # of such a term at a far probe, beside the model's: more would rule its tails
+_OWN_SHARE = 0.01  # of a chosen term's square joins its prior variance, so a strong one stays
 
 
 class Shrunk(NamedTuple):
@@ -30,11 +30,11 @@ def refit(factors: Factors, y: np.ndarray, path: Path, size: int) -> Shrunk:
     significances = path.coefficients(size) ** 2 * (n / variance)
     penalties = path.pool.penalties(chosen, significances)
     penalties[chosen] = np.inf
-    penalties[factors.hazards_of(path.pool.terms) > _MOST_HAZARD * path.inflations[size - 1]] = (
-        np.inf
-    )
-    count = min(4 * size + 50, 2 * n, _MOST_TERMS, size + np.isfinite(penalties).sum())
+    # The candidates to add are the likeliest few for each chosen term, and at most two for a row.
+    count = min(4 * size + 50, 2 * n, _MOST_TERMS, len(penalties))
     others = np.argsort(penalties, kind="stable")[: count - size]
+    leverages = (factors.probed(path.pool.terms[others])[1] ** 2).max(axis=1) / n
+    others = others[leverages < _MOST_LEVERAGE * (1 + path.leverages[1, size - 1])]
     terms = path.pool.terms[np.concatenate([chosen, others])]
     deviations = np.sqrt(_prior_variances(terms, factors.n_features, significances) / n)
     columns = factors.columns(terms)
@@ -51,6 +51,7 @@ def _prior_variances(terms: np.ndarray, d: int, significances: np.ndarray) -> np
     logs[:size], weights[:size], weights[0] = np.log1p(significances), 1, 0
     normal = (traits.T * weights) @ traits
     # Inputs are held to a common trend, unless the data say otherwise.
+    # So the five common traits get a slight ridge, and those of each input a stronger one.
     normal += np.diag(np.where(np.arange(len(normal)) < 5, 0.01, 0.3))
     fitted = traits @ np.linalg.solve(normal, (weights * logs) @ traits)
     variances = np.exp(np.minimum(fitted, logs.max()))

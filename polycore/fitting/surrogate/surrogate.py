@@ -1,30 +1,42 @@
 """A sparse surrogate: for each target, the orthogonal terms that predict best."""
 
-from collections.abc import Callable
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 
 from polycore.basis import Basis
 from polycore.fitting import passes
-from polycore.fitting.passes import Design, Rows, Runner, Summary
-from polycore.fitting.selection.factors import Factors, as_tuples, norms, tabulate
+from polycore.fitting.passes import Rows, Runner, Summary
 from polycore.fitting.selection.reduction import triangle
-from polycore.fitting.selection.result import Polynomial, Selection, unite
-from polycore.fitting.selection.sample import draw
+from polycore.fitting.selection.result import Selection, TargetFit, unite
+from polycore.fitting.selection.sample import Sample, draw
 from polycore.fitting.solve.rounding import is_constant
-from polycore.fitting.surrogate import extrapolation, shrinkage
+from polycore.fitting.surrogate import probes, shrinkage
 from polycore.fitting.surrogate.candidates import Candidates, candidates_within
+from polycore.fitting.surrogate.factors import Factors, as_tuples, norms, tabulate
 from polycore.fitting.surrogate.path import find_path
 from polycore.fitting.surrogate.validation import Track, cross_validate
 from polycore.terms import domains
+from polycore.terms.families import Laguerre
 
 MAX_DEGREE = 100
 
+# The search holds its rows and their factors in memory. These bound both to some tens of MB.
 _MOST_ROWS, _FEWEST_ROWS, _SAMPLE_VALUES = 10_000, 2000, 10**6
 _FACTOR_VALUES, _LOWEST_TOP = 4 * 10**6, 8
 _NEGLIGIBLE = 0.01  # of the error: what all the terms dropped after shrinking may add
-_ROUNDING = 8 * np.finfo(np.float64).eps
+_ROUNDING = 8 * np.finfo(np.float64).eps  # of a target that took a few operations to compute
+# The linear fit keeps every input, so it must beat the sparse one by more than a tie: on held-out
+# rows by the first ratio, or on the training rows by the second.
+_LINE_HELD_OUT, _LINE_TRAINING = 1.02, 1.1
+_MISFIT = 10  # leverage tells how noise grows, but the degrees that a fit leaves out grow more
+
+
+class _Chosen(NamedTuple):
+    terms: np.ndarray  # rows of factors, the constant first
+    coef: np.ndarray
+    error: float  # the estimate of the mean squared error on new rows
 
 
 def fit(bounds: Basis, is_asked_for: bool, run: Runner, track: Track = iter) -> Selection:
@@ -39,7 +51,9 @@ def fit(bounds: Basis, is_asked_for: bool, run: Runner, track: Track = iter) -> 
     options, d = bounds.options, bounds.n_features
     if options.highest > MAX_DEGREE:
         raise ValueError(f"degree must be at most {MAX_DEGREE}, got {options.highest}")
-    summary = run(passes.summarize(d, options.family == "hermite"))
+    family = options.family
+    is_bounded = family != "hermite" and not isinstance(family, Laguerre)
+    summary = run(passes.summarize(d, not is_bounded))
     if summary is None:
         raise ValueError("there is nothing to fit: no rows, or every sample weight is zero")
     most_rows = min(max(_SAMPLE_VALUES // d, _FEWEST_ROWS), _MOST_ROWS)
@@ -51,60 +65,104 @@ def fit(bounds: Basis, is_asked_for: bool, run: Runner, track: Track = iter) -> 
     order = np.argsort(np.random.PCG64(0).random_raw(len(sample.x)))
     x = sample.x[order]
     highest = min(options.highest, max(_FACTOR_VALUES // x.size, _LOWEST_TOP))
-    is_bounded = options.domain is not None and options.family != "hermite"
-    hazards = extrapolation.hazards(x, highest, domain if is_bounded else None)
-    factors = tabulate(x, sample.w[order], options.family, domain, hazards)
+    limits = domain if is_bounded and options.domain is not None else None
+    beyond = probes.beyond(x, summary.x_range, limits)
+    values, at_probes = (tabulate(rows, family, domain, highest) for rows in (x, beyond))
+    factors = Factors(d, values, at_probes, np.sqrt(sample.w[order]), len(x))
     top_exponents = factors.top_exponents(x) * ~is_constant(summary.x_range)
+    if options.interaction_only:
+        top_exponents = top_exponents.clip(max=1)
     candidates = candidates_within(bounds, is_asked_for, top_exponents, len(x))
-    sizes = norms(options.family, highest)
-    polynomials = []
-    for y in sample.y[order].T:
-        terms, coef, error = _fit_target(factors, y, candidates, is_whole, track)
-        polynomial = Polynomial(as_tuples(terms, d), coef / sizes[terms // d].prod(axis=1), error)
-        polynomials.append(polynomial)
-    if not is_whole:
-        factor_of = partial(triangle, sample=sample, n_rows=summary.n_rows, run=run)
-        refit = partial(_refit_on_all_rows, d, options.family, domain, factor_of)
-        polynomials = [refit(target, each) for target, each in enumerate(polynomials)]
-    return unite(polynomials, options.family, domain, sample, summary)
+    listed = candidates.first.terms
+    line = listed[(listed // d).sum(axis=1) <= 1]
+    sizes, fits = norms(family, highest), []
+    for target, y in enumerate(sample.y[order].T):
+        terms, coef, error = _fit_target(factors, y, candidates, line, is_whole, track)
+        chosen = TargetFit(as_tuples(terms, d), coef / sizes[terms // d].prod(axis=1), error)
+        if not is_whole:
+            union = list(dict.fromkeys(chosen.terms + as_tuples(line, d)))
+            basis = Basis(d, terms=union, family=family, domain=domain)
+            chosen = _refit_on_all_rows(basis, target, chosen, sample, summary, run)
+        fits.append(chosen)
+    return unite(fits, family, domain, sample, summary)
 
 
 def _domain(bounds: Basis, summary: Summary) -> domains.Domain:
+    """The given domain, or one on which the family's own distribution suits the data."""
+    family, (low, high) = bounds.options.family, summary.x_range
     if bounds.options.domain is not None:
         low, high = np.array(bounds.options.domain)
-    elif summary.x_moments is None:
-        low, high = summary.x_range
-    else:
-        _, mean, deviation = summary.x_moments
-        low, high = mean - deviation, mean + deviation
+    elif summary.x_moments is not None:
+        _, center, radius = summary.x_moments
+        if isinstance(family, Laguerre):  # its gamma starts at 0, and has a mean of 1 + alpha
+            center, radius = low, (center - low) / (1 + family.alpha)
+        low, high = center - radius, center + radius
     return domains.widened(low, high)
 
 
 def _fit_target(
-    factors: Factors, y: np.ndarray, candidates: Candidates, may_shrink: bool, track: Track
-) -> tuple[np.ndarray, np.ndarray, float]:
-    """Rows of factors, the constant first; their coefficients; and the cross-validated error."""
+    factors: Factors,
+    y: np.ndarray,
+    candidates: Candidates,
+    line: np.ndarray,
+    may_shrink: bool,
+    track: Track,
+) -> _Chosen:
+    """The search's model, or the linear fit on the terms `line` if that is better."""
     unit = abs(y).max() or 1.0
     rounding = max(np.mean((_ROUNDING * factors.scales * (y / unit)) ** 2), 1e-200)
     center = np.average(y / unit, weights=factors.scales**2) * unit
     y = (y - center) / unit * factors.scales
-    search = partial(find_path, rounding=rounding, candidates=candidates)
-    verdict = cross_validate(factors, y, search, may_shrink, track)
-
-    path = search(factors, y, most_terms=verdict.most_terms)
-    size = path.size_at(verdict.strictness)
-    terms, coef = path.pool.terms[path.chosen[:size]], path.pruned(size, verdict.strictness / 2)
-    if verdict.shrunk_share:
-        terms, wider, _ = shrinkage.refit(factors, y, path, size)
-        coef = np.pad(coef, (0, len(wider) - size))
-        coef += verdict.shrunk_share * (wider - coef)
-        coef[_negligible(factors.columns(terms) * coef[:, None], _NEGLIGIBLE * verdict.error)] = 0
-    is_kept = np.append(True, coef[1:] != 0)
-    error = verdict.error + path.variance(size) * (path.inflations[size - 1] - 1)
+    chosen, allowance = _search(factors, y, candidates, rounding, may_shrink, track)
+    training = np.mean((y - chosen.coef @ factors.columns(chosen.terms)) ** 2)
+    # An exact fit has no rival: between two, only their rounding would decide.
+    if max(chosen.error, training) > 1e6 * rounding and len(line) < len(y):
+        linear, variance = _linear_fit(factors, y, line)
+        if _LINE_HELD_OUT * linear.error < chosen.error or _LINE_TRAINING * variance < training:
+            chosen, training, allowance = linear, variance, 0
+    # By Mallows's Cp, each term flatters the training error by about 2 / n.
+    error = max(chosen.error + allowance, training * (1 + 2 * len(chosen.terms) / len(y)), rounding)
     with np.errstate(over="ignore"):
-        coef, error = coef * unit, max(error, rounding) * unit * unit
+        coef, error = chosen.coef * unit, error * unit * unit
     coef[0] += center
-    return terms[is_kept], coef[is_kept], float(error)
+    return _Chosen(chosen.terms, coef, float(error))
+
+
+def _search(
+    factors: Factors,
+    y: np.ndarray,
+    candidates: Candidates,
+    rounding: float,
+    may_shrink: bool,
+    track: Track,
+) -> tuple[_Chosen, float]:
+    """Cross-validates the search, and then runs it on the whole sample. y is weighted.
+
+    It also returns what rows beyond the sample are likely to add to the error.
+    """
+    search = partial(find_path, rounding=rounding, candidates=candidates)
+    tuning = cross_validate(factors, y, search, may_shrink, track)
+    path = search(factors, y, most_terms=tuning.most_terms)
+    size, error = path.size_at(tuning.strictness), tuning.error
+    terms, coef = path.pool.terms[path.chosen[:size]], path.pruned(size, tuning.strictness / 2)
+    if tuning.shrunk_share:
+        terms, shrunk, _ = shrinkage.refit(factors, y, path, size)
+        coef = np.pad(coef, (0, len(shrunk) - size))
+        coef += tuning.shrunk_share * (shrunk - coef)
+        coef[_negligible(factors.columns(terms) * coef[:, None], _NEGLIGIBLE * error)] = 0
+    is_kept = np.append(True, coef[1:] != 0)
+    allowance = _MISFIT * path.variance(size) * path.leverages[0, size - 1] / len(y)
+    return _Chosen(terms[is_kept], coef[is_kept], error), allowance
+
+
+def _linear_fit(factors: Factors, y: np.ndarray, line: np.ndarray) -> tuple[_Chosen, float]:
+    """Least squares with its leave-one-out error, and its residual variance."""
+    columns = factors.columns(line)
+    solver = np.linalg.pinv(columns, rcond=1e-10)  # closer columns are copies, but for rounding
+    coef, leverages = y @ solver, np.einsum("ij,ji->j", columns, solver)
+    residuals = y - coef @ columns
+    error = np.mean((residuals / np.maximum(1 - leverages, 1e-6)) ** 2)
+    return _Chosen(line, coef, error), residuals @ residuals / (len(y) - len(line))
 
 
 def _negligible(parts: np.ndarray, allowance: float) -> np.ndarray:
@@ -116,20 +174,30 @@ def _negligible(parts: np.ndarray, allowance: float) -> np.ndarray:
 
 
 def _refit_on_all_rows(
-    d: int,
-    family: str,
-    domain: domains.Domain,
-    factor_of: Callable[[Design, int], np.ndarray],
-    target: int,
-    chosen: Polynomial,
-) -> Polynomial:
-    basis, count = Basis(d, terms=chosen.terms, family=family, domain=domain), len(chosen.terms)
-    factor = factor_of(partial(_design, basis, target), count + 1)
-    return chosen._replace(coef=np.linalg.solve(factor[:count, :count], factor[:count, count]))
+    basis: Basis, target: int, chosen: TargetFit, sample: Sample, summary: Summary, run: Runner
+) -> TargetFit:
+    """Least squares on the chosen terms, which start `basis`, or on its linear ones if better."""
+    terms, unit = list(basis.options.terms or ()), abs(summary.y_range[:, target]).max() or 1.0
+    design = partial(_design, basis, target, unit)
+    factor = triangle(design, len(terms) + 1, sample, summary.n_rows, run)
+    factor = factor / np.linalg.norm(factor[:, 0] / (top := abs(factor[:, 0]).max())) / top
+    columns, y, count = factor[:, :-1], factor[:, -1], len(chosen.terms)
+    q, r = np.linalg.qr(columns[:, :count])
+    kept, coef = np.arange(count), np.linalg.solve(r, y @ q)
+    training = np.sum((y - columns[:, kept] @ coef) ** 2)
+    line = np.flatnonzero([len(term) <= 1 for term in terms])
+    slopes = np.linalg.lstsq(columns[:, line], y, rcond=1e-10)[0]
+    linear = np.sum((y - columns[:, line] @ slopes) ** 2)
+    if _LINE_TRAINING * linear + 1e6 * _ROUNDING**2 < training:
+        kept, coef, training = line, slopes, linear
+    with np.errstate(over="ignore"):
+        # The sample may lack the outliers that rule the error. Each term also flatters it a little.
+        error = max(chosen.error, training * (1 + 2 * len(kept) / summary.n_rows) * unit * unit)
+        return TargetFit([terms[place] for place in kept], coef * unit, float(error))
 
 
-def _design(basis: Basis, target: int, rows: Rows) -> np.ndarray:
+def _design(basis: Basis, target: int, unit: float, rows: Rows) -> np.ndarray:
     tile = np.empty((len(rows.x), basis.n_terms + 1), order="F")
     basis.expand(rows.x, out=tile[:, :-1])
-    tile[:, -1] = rows.y[:, target]
+    tile[:, -1] = rows.y[:, target] / unit
     return tile if rows.w is None else tile * np.sqrt(rows.w)

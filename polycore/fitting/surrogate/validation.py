@@ -10,15 +10,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from polycore.fitting.selection.factors import Factors
 from polycore.fitting.surrogate import shrinkage
+from polycore.fitting.surrogate.factors import Factors
 from polycore.fitting.surrogate.path import Path
 
-_FOLDS = 5
+_FOLDS = 5  # each repeats the search, so more would cost time in proportion
 _ENOUGH_HELD_OUT = 800  # rows: they measure a mean square to 5%, so further folds are not run
-# What a term may cost, as a squared t statistic. The last leaves only the constant.
+# A strictness is the squared t statistic that a term must reach. The last leaves only the constant.
 _STRICTNESS = np.append(np.geomspace(1, 40, 24), 1e6)
-_TIE = 1.01  # among errors this close, the middle choice wins
+_TIE = 1.01  # errors this close differ by luck, so the middle choice among them wins
 _WORTH_SHRINKING = 0.9  # it keeps far more terms, so it must cut the error to this share
 _LEAST_SHARE = 0.25  # below it, the shrunk fit is far worse, and helps only by luck
 _HOPELESS = 9  # times the plain error: the shrunk fit is then not tried on further folds
@@ -27,7 +27,7 @@ Fold = tuple[int, int]  # the start and stop of its held-out rows
 Track = Callable[[Sequence[Fold]], Iterable[Fold]]
 
 
-class Verdict(NamedTuple):
+class Tuning(NamedTuple):
     """How to fit all the rows, and the mean squared error to expect."""
 
     strictness: float
@@ -38,7 +38,7 @@ class Verdict(NamedTuple):
 
 def cross_validate(
     factors: Factors, y: np.ndarray, search: Callable[..., Path], may_shrink: bool, track: Track
-) -> Verdict:
+) -> Tuning:
     """The rows are in a random order, y is weighted, and `search(factors, y)` finds a path."""
     edges = np.linspace(0, len(y), min(_FOLDS, len(y)) + 1).astype(int).tolist()
     folds = list(pairwise(edges))[: max(-(-_ENOUGH_HELD_OUT // edges[1]), 2)]
@@ -55,11 +55,10 @@ def cross_validate(
         shrinkage.refit(*without(fold), path, size).held_out
         for fold, path, size in zip(folds, paths, sizes, strict=True)
     )
-    share, error = _best_blend(
-        np.concatenate(plain), shrunk if may_shrink and min(sizes) > 1 else ()
-    )
-    error *= _optimism(totals, level)
-    return Verdict(_STRICTNESS[level], max(sizes) * 4 // 3 + 32, share, error)
+    residuals = np.concatenate(plain)
+    share, error = _best_blend(residuals, shrunk if may_shrink and min(sizes) > 1 else ())
+    most_terms = max(sizes) * 4 // 3 + 32  # all the rows support more terms than a fold's
+    return Tuning(_STRICTNESS[level], most_terms, share, error)
 
 
 def _best_level(totals: np.ndarray) -> int:
@@ -70,12 +69,6 @@ def _best_level(totals: np.ndarray) -> int:
     logs[:-1] = np.convolve([logs[0], *logs[:-1], logs[-2]], [0.25, 0.5, 0.25], "valid")
     ties = np.flatnonzero(logs <= logs.min() + np.log(_TIE))
     return int(ties[len(ties) // 2])
-
-
-def _optimism(totals: np.ndarray, level: int) -> float:
-    """How much larger the error is when no fold has a say in its own strictness."""
-    unbiased = sum(own[_best_level(np.delete(totals, at, 0))] for at, own in enumerate(totals))
-    return max(unbiased / (totals[:, level].sum() or 1), 1)
 
 
 def _best_blend(plain: np.ndarray, shrunk_folds: Iterable[np.ndarray]) -> tuple[float, float]:

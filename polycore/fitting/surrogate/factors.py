@@ -9,13 +9,13 @@ from typing import NamedTuple
 import numpy as np
 
 from polycore.basis import Basis
-from polycore.fitting.selection import loops
-from polycore.terms import families
+from polycore.fitting.surrogate import loops
 from polycore.terms.domains import Domain
+from polycore.terms.families import Family, recurrence_table
 from polycore.terms.options import Term
 from polycore.terms.plan import starts
 
-_LARGEST = 1e12
+_LARGEST = 1e12  # of a factor: the square of a product of twelve then stays within float64
 
 
 class Factors(NamedTuple):
@@ -23,7 +23,7 @@ class Factors(NamedTuple):
 
     n_features: int
     values: np.ndarray  # (factors, n)
-    hazards: np.ndarray  # (factors,): see `extrapolation`
+    at_probes: np.ndarray  # (factors, probes)
     scales: np.ndarray  # (n,): the roots of the weights
     n_training: int
 
@@ -43,33 +43,33 @@ class Factors(NamedTuple):
         is_tame = np.logical_and.accumulate(sizes.reshape(-1, self.n_features) < _LARGEST)
         return np.minimum(n_steps, is_tame.sum(axis=0) - 1)
 
-    def hazards_of(self, terms: np.ndarray) -> np.ndarray:
-        """What each term adds to the error on new rows, in residual variances."""
-        return self.hazards[terms] @ np.ones(terms.shape[1])
-
     def columns(self, terms: np.ndarray) -> np.ndarray:
         """The weighted values of the terms on every row: (len(terms), n)."""
         out = np.empty((len(terms), len(self.scales)))
         loops.run(loops.multiply, self.values, terms, self.scales, out)
         return out
 
+    def probed(self, terms: np.ndarray) -> np.ndarray:
+        """The values of the terms at the near and at the far probes: (2, len(terms), probes)."""
+        ones = np.ones(self.at_probes.shape[1])
+        values = self._replace(values=self.at_probes, scales=ones).columns(terms)
+        return values.reshape(len(terms), 2, len(ones) // 2).swapaxes(0, 1)
 
-def tabulate(
-    x: np.ndarray, w: np.ndarray, family: str, domain: Domain, hazards: np.ndarray
-) -> Factors:
-    """The factors that `hazards` lists, at the rows of x, (n, d), which have the weights w."""
-    (n, d), highest = x.shape, len(hazards) - 1
+
+def tabulate(x: np.ndarray, family: Family, domain: Domain, highest: int) -> np.ndarray:
+    """The factors up to a degree at the rows of x, (n, d): (factors, n)."""
+    n, d = x.shape
     values = np.empty(((highest + 1) * d, n))
     values[:d] = 1
     Basis(d, highest, max_interaction=1, family=family, domain=domain).expand(x, out=values[d:].T)
-    with np.errstate(over="ignore"):  # `top_exponents` keeps such factors out
+    with np.errstate(over="ignore"):
         values /= np.repeat(norms(family, highest), d)[:, None]
-    return Factors(d, values, hazards.ravel(), np.sqrt(w), n)
+    return np.fmax(np.fmin(values, _LARGEST, out=values), -_LARGEST, out=values)
 
 
-def norms(family: str, highest: int) -> np.ndarray:
+def norms(family: Family, highest: int) -> np.ndarray:
     """The root mean squares of a family's degrees 0 to `highest`, under its own distribution."""
-    growth, decay = families.recurrence(family, highest + 1, np.float64).T
+    growth, decay, _ = recurrence_table(family, highest + 1, np.float64).T
     growth[1] = 1
     return np.cumprod(np.sqrt(np.concatenate([[1], decay[2:] * growth[1:-1] / growth[2:]])))
 

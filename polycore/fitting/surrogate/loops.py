@@ -1,6 +1,7 @@
-"""The search's compiled loops. Terms are rows of factors; see `polycore.fitting.selection.factors`.
+"""The search's compiled loops. Terms are rows of factors, as `factors` explains.
 
-A term's key is the sum of its factors' random codes, so a neighbour's key is one step away.
+Terms are found through a hash table with linear probing. A term's key is the sum of its factors'
+random codes, as in Zobrist hashing, so a neighbour's key takes one addition.
 """
 
 from collections.abc import Callable
@@ -13,10 +14,12 @@ from polycore.kernels.cpu.compiled import Kernel
 
 Arrays = tuple[np.ndarray, ...]
 
-_SURE = 8.0  # the strength beyond which a parent says no more about its children
+# A term's strength is the logarithm of 1 plus its squared t statistic.
+_SURE = 8.0  # beyond this strength, a parent says no more about its children
 _GRANDPARENT = 0.8  # of a parent's strength: even and odd functions skip every other degree
-_NO_CHANCE = 20.0  # a squared t statistic
-_INDEPENDENT = 1e-8  # the least share of a column's square that the chosen ones must leave
+_NO_CHANCE = 20.0  # a squared t statistic that noise reaches in one candidate of 100,000
+# The chosen terms must leave this share of a column's square, or what is left is mostly rounding.
+_INDEPENDENT = 1e-8
 
 
 def run(loop: Callable[[Arrays, int, int], None], *operands: np.ndarray) -> None:
@@ -145,11 +148,11 @@ def pick(operands: Arrays, worker: int, workers: int) -> None:
     """Forward selection within a shortlist, by a pivoted Cholesky factorization.
 
     `gram` and `dots` are those of the columns with the chosen terms projected out; `squares` are
-    from before that. A column's squared t statistic counts `worths` times, less its penalty.
+    from before that. A column's score is its squared t statistic, less its penalty.
     `state` is the residual sum of squares, its degrees of freedom, and the sum at which to stop.
     It fills `picks` from the front, and `inverse` with the inverse of their triangular factor.
     """
-    gram, dots, squares, worths, penalties, state, picks, inverse = operands
+    gram, dots, squares, penalties, state, picks, inverse = operands
     total, freedom, floor = state
     factor, left = np.zeros((len(picks), len(dots))), np.diag(gram).copy()
     least = -np.inf
@@ -158,7 +161,7 @@ def pick(operands: Arrays, worker: int, workers: int) -> None:
         for j in range(len(dots)):
             if left[j] > _INDEPENDENT * squares[j]:
                 squared_t = dots[j] ** 2 / left[j] * (freedom - step) / total
-                score = squared_t * worths[j] - penalties[j]
+                score = squared_t - penalties[j]
                 if score > best_score:
                     best, best_score = j, score
         if best < 0:
