@@ -41,12 +41,14 @@ class _Lease:
         self._buffer, self.__array_interface__ = buffer, buffer.__array_interface__
 
 
-class _Kept(NamedTuple):
+class _PoolEntry(NamedTuple):
     buffer: np.ndarray
     until: float
 
 
-_pool: dict[weakref.ref[_Lease], _Kept] = {}  # oldest first; a dead reference means a free buffer
+_pool: dict[
+    weakref.ref[_Lease], _PoolEntry
+] = {}  # oldest first; a dead reference means a free buffer
 _watching = _thread.allocate_lock()  # held by the thread that runs `_expire`
 
 
@@ -94,7 +96,7 @@ def _has_room(size: int) -> bool:
 def _lend(buffer: np.ndarray) -> _Lease:
     lease = _Lease(buffer)
     if _has_room(len(buffer)):
-        _pool[weakref.ref(lease)] = _Kept(buffer, time.monotonic() + _KEPT_SECONDS)
+        _pool[weakref.ref(lease)] = _PoolEntry(buffer, time.monotonic() + _KEPT_SECONDS)
         if not _watching.locked():
             # A `threading.Thread` has a finalizer. Only a Python that is ending refuses a thread.
             with suppress(RuntimeError):

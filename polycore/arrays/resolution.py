@@ -13,7 +13,7 @@ _LARGEST_EXACT = 2**53  # of the integers in float64
 _COARSEST = 1e-6  # the most that rounding may move a value, over its column's range
 
 
-class Span(NamedTuple):
+class RoundedSpan(NamedTuple):
     """Those values of a column that float64 may have rounded."""
 
     low: float
@@ -22,7 +22,7 @@ class Span(NamedTuple):
     first: str  # describes the first of them
 
 
-Spans = dict[int, Span]
+Spans = dict[int, RoundedSpan]
 
 
 def spans_of(table: Table) -> Spans:
@@ -49,7 +49,7 @@ def spans_of(table: Table) -> Spans:
             found, first = numbers[rows], table.origin.cell(rows[0], column, cells[rows[0]])
             others = cells[rows][cells[rows] != cells[rows[0]]]
             examples = {cells[rows[0]], *others[:1]}
-            spans[column] = Span(float(found.min()), float(found.max()), examples, first)
+            spans[column] = RoundedSpan(float(found.min()), float(found.max()), examples, first)
     return spans
 
 
@@ -66,7 +66,7 @@ def _is_huge(values: np.ndarray) -> np.ndarray:
 def merge(first: Spans, second: Spans) -> Spans:
     """The spans of two blocks of rows together."""
     both = {
-        column: Span(min(a.low, b.low), max(a.high, b.high), a.stored | b.stored, a.first)
+        column: RoundedSpan(min(a.low, b.low), max(a.high, b.high), a.stored | b.stored, a.first)
         for column, a in first.items()
         if (b := second.get(column))
     }

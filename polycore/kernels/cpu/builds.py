@@ -11,7 +11,7 @@ from numba import types
 
 from polycore.kernels.cpu import threads
 from polycore.kernels.cpu.compiled import Kernel
-from polycore.kernels.cpu.planes import Directions, Planes, make_planes
+from polycore.kernels.cpu.planes import Directions, PlaneLayout, make_planes
 from polycore.kernels.cpu.simd.lanes import Lanes
 from polycore.kernels.cpu.simd.pointers import (
     ALIGNMENT,
@@ -31,7 +31,7 @@ from polycore.kernels.interface import MOST_DIRECTIONS, Direction
 from polycore.terms.plan import Plan
 
 _WORKER_GAP = 4096  # bytes, so that no core prefetches the scratch memory of the next
-_LAYOUT_SIZE = len(Planes._fields)
+_LAYOUT_SIZE = len(PlaneLayout._fields)
 
 
 class Role(Enum):
@@ -122,7 +122,7 @@ def _compile(sweep: Sweep, stored: np.dtype, dtype: np.dtype, rows: int) -> Kern
         first, second, third, end, n_slots = steps[0]
         tables = Tables(steps, first, second, third, end, n_slots, recurrence, mapping, scaling)
         orders = pointer_to(planes, 0, _LAYOUT_SIZE)
-        directions = Directions(items_in(vectors), orders, records_in(Planes, planes)[0])
+        directions = Directions(items_in(vectors), orders, records_in(PlaneLayout, planes)[0])
         n_rows = operands[0].shape[0]
         tiles = (n_rows + rows - 1) // rows
         start = tiles * worker // workers * rows

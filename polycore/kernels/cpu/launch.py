@@ -7,7 +7,7 @@ import numpy as np
 
 from polycore.kernels.cpu import sweeps, tiling
 from polycore.kernels.cpu.builds import Build, Role, Sweep
-from polycore.kernels.cpu.planes import Planes, make_planes
+from polycore.kernels.cpu.planes import PlaneLayout, make_planes
 from polycore.kernels.cpu.scaling import mapping_of, scaling_of
 from polycore.kernels.interface import GroupMoments, Terms
 from polycore.terms.plan import Plan
@@ -97,8 +97,8 @@ def _build(
     outputs: int,
     is_column_major: bool,
 ) -> Build:
-    layout = make_planes(plan, orders, sweep.has_adjoints)[0, : len(Planes._fields)]
-    planes = Planes(*layout.tolist())
+    layout = make_planes(plan, orders, sweep.has_adjoints)[0, : len(PlaneLayout._fields)]
+    planes = PlaneLayout(*layout.tolist())
     values = planes.end + outputs
     values += sweep.has_adjoints * planes.slopes + sweep.has_state * 3 * plan.n_terms
     passes = sweep.passes * max(outputs, 1) + 2 * (planes.subsets - 1)

@@ -23,7 +23,7 @@ from polycore.kernels.cpu.subroutines import compiled
 from polycore.terms.plan import ONE, Plan
 
 
-class Planes(NamedTuple):
+class PlaneLayout(NamedTuple):
     """The layout of scratch memory. Sizes and places count values."""
 
     directions: int
@@ -39,11 +39,11 @@ class Planes(NamedTuple):
 class Directions(NamedTuple):
     vectors: Pointer  # to a matrix for each direction
     orders: Pointer  # by subset, the sum of its directions' orders
-    planes: Planes
+    planes: PlaneLayout
 
 
 def make_planes(plan: Plan, orders: tuple[int, ...], is_pulled: bool) -> np.ndarray:
-    """Returns a table of one row, which holds the `Planes` and then the order of each subset."""
+    """Returns a table of one row: the `PlaneLayout`, and then the order of each subset."""
     totals = [0]
     for order in orders:
         totals += [total + order for total in totals]
@@ -51,22 +51,22 @@ def make_planes(plan: Plan, orders: tuple[int, ...], is_pulled: bool) -> np.ndar
     inputs, factors, slopes = 1 + len(plan.inputs), 1 + len(plan.factors), count * plan.n_slots
     seeds = slopes + highest * factors
     end = seeds + count * inputs if orders else seeds
-    planes = Planes(len(orders), count, highest, inputs, factors, slopes, seeds, end)
+    planes = PlaneLayout(len(orders), count, highest, inputs, factors, slopes, seeds, end)
     return np.array([[*planes, *totals]], np.int64)
 
 
 @compiled
-def _slopes(slots: Pointer, planes: Planes, order: int) -> Pointer:
+def _slopes(slots: Pointer, planes: PlaneLayout, order: int) -> Pointer:
     return advance(slots, planes.slopes + (order - 1) * planes.factor_slots if order else 0)
 
 
 @compiled
-def _seeds(slots: Pointer, planes: Planes, subset: int) -> Pointer:
+def _seeds(slots: Pointer, planes: PlaneLayout, subset: int) -> Pointer:
     return advance(slots, planes.seeds + subset * planes.input_slots)
 
 
 @compiled
-def _fill_slopes(slots: Pointer, planes: Planes, order: int, tables: Tables) -> None:
+def _fill_slopes(slots: Pointer, planes: PlaneLayout, order: int, tables: Tables) -> None:
     """Runs the recurrence, differentiated `order` times by the first factor."""
     own, lower = _slopes(slots, planes, order), _slopes(slots, planes, order - 1)
     own[ONE], slot = broadcast(slots, 0.0), planes.input_slots
