@@ -11,7 +11,7 @@ from numba import types
 from numba.core import cgutils
 from numba.core.compiler_lock import global_compiler_lock
 from numba.core.registry import cpu_target
-from numba.extending import intrinsic
+from numba.extending import NativeValue, intrinsic, models, register_model, unbox
 
 from polycore.kernels.cpu import threads
 from polycore.kernels.cpu.compiled import Kernel
@@ -60,9 +60,7 @@ class Routine:
         self, table: np.ndarray, outputs: int, inputs: list[np.ndarray], results: list[np.ndarray]
     ) -> None:
         """The inputs are matrices of any layout. The results are contiguous, of any shape."""
-        n_rows, arrays = len(inputs[0]), [id(table)]
-        for group in (inputs, results):
-            arrays += map(id, (group * MOST_ARRAYS)[:MOST_ARRAYS])
+        n_rows, arrays = len(inputs[0]), [table, *_padded(inputs), *_padded(results)]
         work = n_rows * outputs * self._size // _OPERATIONS_IN_A_VALUE
         self._kernel((self._address, n_rows, outputs, *arrays), threads.count_workers(work), work)
         self.has_run = True
@@ -76,17 +74,21 @@ class Routine:
         in Python would cost more, so the three results are written out.
         """
         count, run, empty = len(shapes), self._kernel.run_share, np.empty
-        shape, second_shape, third_shape = (shapes * MOST_ARRAYS)[:MOST_ARRAYS]
+        shape, second_shape, third_shape = _padded(shapes)
 
         def at_point(x: np.ndarray) -> tuple:
-            row, first = id(x), empty(shape, dtype)
+            first = empty(shape, dtype)
             second = empty(second_shape, dtype) if count > 1 else first
             third = empty(third_shape, dtype) if count > 2 else first
-            a, b, c = id(first), id(second), id(third)
-            run((self._address, 1, outputs, id(table), row, row, row, a, b, c), 0, 1)
+            run((self._address, 1, outputs, table, x, x, x, first, second, third), 0, 1)
             return (first if shape else first[()], second, third)[:count]
 
         return at_point
+
+
+def _padded(items: list) -> list:
+    """A routine always takes `MOST_ARRAYS` inputs and results, and ignores those left over."""
+    return (items * MOST_ARRAYS)[:MOST_ARRAYS]
 
 
 def _vectors_in_a_tile(program: Program) -> int:
@@ -111,22 +113,29 @@ def routine_for(plan: Plan, layout: Layout, request: Request, stored: np.dtype) 
     return Routine(program, stored, layout.dtype)
 
 
+class ArrayObject(types.Opaque):
+    """A NumPy array, as a pointer to its Python object.
+
+    Numba's own conversion would need a build for each dtype and each number of axes.
+    """
+
+
+register_model(ArrayObject)(models.OpaqueModel)
+unbox(ArrayObject)(lambda kind, pointer, c: NativeValue(pointer))
+
+
 @intrinsic
 def _call_routine(
-    typing: object, operands: types.UniTuple, start: types.Integer, stop: types.Integer
+    typing: object, operands: types.Tuple, start: types.Integer, stop: types.Integer
 ) -> Intrinsic:
-    """Passes the operands of `Routine.run` in the way that `loop` describes.
-
-    An array comes as the address of its Python object, since Numba's conversion would need a build
-    for each dtype and each number of axes, and would double the time for a point.
-    """
+    """Passes the operands of `Routine.run` in the way that `loop` describes."""
 
     def generate(_: object, builder: ir.IRBuilder, __: object, values: list[ir.Value]) -> None:
         address, _, outputs, table, *arrays = cgutils.unpack_tuple(builder, values[0])
 
         def field(array: ir.Value, at: int) -> ir.Value:
-            fields = builder.add(array, INDEX(object.__basicsize__))
-            pointer = builder.inttoptr(fields, _ARRAY_FIELDS.as_pointer())
+            fields = builder.gep(array, [INDEX(object.__basicsize__)])
+            pointer = builder.bitcast(fields, _ARRAY_FIELDS.as_pointer())
             return builder.load(cgutils.gep_inbounds(builder, pointer, 0, at))
 
         arguments = [field(table, _DATA), outputs, *values[1:]]
@@ -140,7 +149,7 @@ def _call_routine(
     return types.void(operands, types.intp, types.intp), generate
 
 
-def _run_share(operands: tuple[int, ...], worker: int, workers: int) -> None:
+def _run_share(operands: tuple, worker: int, workers: int) -> None:
     n_rows = operands[1]
     step = -(-n_rows // (workers * _ROWS_IN_A_SHARE)) * _ROWS_IN_A_SHARE
     start, stop = step * worker, step * (worker + 1)
@@ -150,4 +159,5 @@ def _run_share(operands: tuple[int, ...], worker: int, workers: int) -> None:
 @cache
 def caller() -> Kernel:
     """The one Numba kernel, which calls any routine."""
-    return Kernel(_run_share, "call_routine", (types.intp,) * (4 + 2 * MOST_ARRAYS), _nrt=False)
+    operands = (types.intp,) * 3 + (ArrayObject("array"),) * (1 + 2 * MOST_ARRAYS)
+    return Kernel(_run_share, "call_routine", operands, _nrt=False)
