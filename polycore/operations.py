@@ -27,6 +27,9 @@ _FEWEST_BLOCK_ROWS = 16
 # Building a routine takes as long as the sweeps take for a million rows, whatever the terms. With
 # fewer rows than this in a call, over a hundred calls would be needed to make that up.
 FEWEST_COMPILED_ROWS = 2**13
+# With fewer terms than these, moving the numbers is most of the work for values, and the sweeps do
+# that as fast as a routine.
+_TERMS_FOR_AN_OUTPUT, _TERMS_FOR_AN_INPUT = 8, 2
 
 
 def rows(array: Array) -> Array:
@@ -214,7 +217,8 @@ def _call_by_routine(
         check_shape("the cotangent", cotangent.shape, (*x.shape[:-1], len(weights)))
     if (call := copies.reduced(terms, cotangent)) is None:
         return None
-    if len(weights) > space.kernels.most_fused_outputs and call.request.orders == (0,):
+    fewest_terms = _TERMS_FOR_AN_OUTPUT * len(weights) + _TERMS_FOR_AN_INPUT * x.shape[-1]
+    if terms.plan.n_terms < fewest_terms and not call.axes and call.request.partials == ((),):
         return None
     if (results := by_routine(space, call.terms, weights, call.request, call.cotangent)) is None:
         return None

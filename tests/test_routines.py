@@ -31,14 +31,11 @@ def count_routines():
 @pytest.mark.parametrize("center", [0, 300, 1e5])
 @pytest.mark.parametrize("outputs", [(), (3,)])
 def test_standardized_float32_values_keep_their_digits(center, outputs):
-    x, basis = (center + 10 * sample((ROWS, 2))).astype("f"), Basis(2, 3, include_bias=True)
-    standardizer, coef, before = (
-        Standardizer(basis).update(x),
-        sample((10, *outputs), "f"),
-        count_calls(),
-    )
-    terms = (oracle.expand(x, degree=3, include_bias=True) - standardizer.means) / standardizer.stds
-    assert_allclose(standardizer.evaluate(x, coef), terms @ coef, atol=5e-6)
+    options = {"degree": 4, "include_bias": True}
+    x, coef = (center + 10 * sample((ROWS, 3))).astype("f"), sample((35, *outputs), "f")
+    standardizer, before = Standardizer(Basis(3, **options)).update(x), count_calls()
+    terms = (oracle.expand(x, **options) - standardizer.means) / standardizer.stds
+    assert_allclose(standardizer.evaluate(x, coef), terms @ coef, atol=1e-5)
     assert count_calls() == before + 1
 
 
@@ -83,11 +80,11 @@ def test_copies_with_other_directions_than_the_axes():
 
     from polycore.adapters.torch import PolynomialLinear
 
-    layer = PolynomialLinear(2, 1, 3, dtype=torch.float64).requires_grad_(False)
+    layer = PolynomialLinear(2, 1, 4, dtype=torch.float64).requires_grad_(False)
     x, directions = sample((ROWS, 2)), np.array([[0.0, 1], [2, 0]])
     tangents = torch.tensor(directions)[:, None].expand(-1, ROWS, -1)
     along = torch.vmap(lambda v: torch.func.jvp(layer, (torch.tensor(x),), (v,))[1])(tangents)
-    jacobian = np.einsum("npd,p->nd", oracle.jacobian(x, degree=3), layer.weight[0].numpy())
+    jacobian = np.einsum("npd,p->nd", oracle.jacobian(x, degree=4), layer.weight[0].numpy())
     assert_allclose(along[..., 0], directions @ jacobian.T, atol=1e-12)
 
 
@@ -96,10 +93,10 @@ def test_a_zero_in_a_direction_silences_nan():
 
     from polycore.adapters.torch import PolynomialLinear
 
-    layer = PolynomialLinear(2, 1, terms=[(0, 0), (1, 1)], bias=False).requires_grad_(False)
+    layer = PolynomialLinear(2, 1, 6, max_interaction=1, bias=False).requires_grad_(False)
     layer.weight.fill_(1)
-    x, v = torch.tensor([3, np.nan]).repeat(10**5, 1), torch.tensor([2.0, 0]).repeat(10**5, 1)
-    assert (torch.func.jvp(layer, (x,), (v,))[1] == 12).all()
+    x, v = torch.tensor([1, np.nan]).repeat(10**5, 1), torch.tensor([2.0, 0]).repeat(10**5, 1)
+    assert (torch.func.jvp(layer, (x,), (v,))[1] == 42).all()
 
 
 def test_jax_values_and_gradients():
@@ -131,8 +128,8 @@ def test_another_number_of_rows_never_waits_for_numba():
         for dtype, sizes in [("f", (20_000, 8, 1)), ("d", (8, 20_000))]:
             Kernel.__init__ = make
             for rows in sizes:
-                x, coef = np.ones((rows, 2), dtype), np.ones(5, dtype)
-                assert (polycore.Basis(2, 2).evaluate(x, coef) == 5).all()
+                x, coef = np.ones((rows, 2), dtype), np.ones(14, dtype)
+                assert (polycore.Basis(2, 4).evaluate(x, coef) == 14).all()
                 Kernel.__init__ = None
     """)
 

@@ -23,13 +23,13 @@ from polycore.kernels.cpu.simd.lanes import Intrinsic
 from polycore.terms.plan import Plan
 
 # The largest program, in operations. It takes about a second to build.
-MOST_OPERATIONS = 6000
+MOST_OPERATIONS = 8000
 # Builds that are kept beside those which a `Polynomial` holds.
 _KEPT_BUILDS = 64
 # Threads share rows in multiples of this, which every tile's height divides.
 _ROWS_IN_A_SHARE = 128
-# An operation on a row takes a tenth of the time of writing a value, which is the unit of work.
-_OPERATIONS_IN_A_VALUE = 10
+# An operation on a row takes a sixteenth of the time of writing a value, the unit of work.
+_OPERATIONS_IN_A_VALUE = 16
 _SPARE_REGISTERS = 15  # for each of two vectors, of the 32 that AVX-512 has
 # What follows Python's header in a `PyArrayObject`. NumPy's C API fixes this layout, on which every
 # compiled extension relies, Numba too.

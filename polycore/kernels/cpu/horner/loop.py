@@ -161,14 +161,22 @@ class _Tile:
                     if len(values) > 1:
                         self._prefetch(target, offset + _BYTES_AHEAD // self.itemsize)
             copies.append((address, size, builder.ptrtoint(buffer, INDEX)))
-        with (
-            builder.if_then(builder.not_(is_packed)),
-            cgutils.for_range(builder, self.count) as lane,
-        ):
+
+        def copy_row(lane: ir.Value) -> None:
             for address, size, buffer in copies:
-                row = self._address(address, builder.mul(lane.index, outputs), size)
-                source = self._address(buffer, lane.index, size)
+                row = self._address(address, builder.mul(lane, outputs), size)
+                source = self._address(buffer, lane, size)
                 cgutils.raw_memcpy(builder, self._pointer(row), self._pointer(source), size, 1)
+
+        with builder.if_then(builder.not_(is_packed)):
+            first_left = INDEX(0)
+            if sum(map(len, results)) == 1:  # then a loop's own steps take longer than its copies
+                with builder.if_then(self.is_whole):
+                    for at in range(self.rows):
+                        copy_row(INDEX(at))
+                first_left = builder.select(self.is_whole, self.count, first_left)
+            with cgutils.for_range(builder, self.count, first_left) as lane:
+                copy_row(lane.index)
 
     def _to_columns(self, vectors: list[ir.Value]) -> list[ir.Value]:
         """Transposes `width` rows of any length, by log2(width) perfect shuffles.

@@ -29,8 +29,8 @@ Path: TypeAlias = tuple[Factor, ...]
 
 # A Taylor coefficient is multiplied by a factorial at the end, and 35! overflows float32.
 HIGHEST_ORDER = 34
-# Moving a value between a row and a vector takes about as many instructions as this.
-_COST_OF_A_COLUMN = 4
+# LLVM takes as long to build the transposition of a column as it takes for so many operations.
+_COST_OF_AN_INPUT, _COST_OF_A_RESULT = 32, 12
 
 
 class Request(NamedTuple):
@@ -72,8 +72,9 @@ class Program(NamedTuple):
 
     @property
     def size(self) -> int:
-        columns = sum(self.widths) + sum(map(len, self.results))
-        return len(self.operations) + _COST_OF_A_COLUMN * columns
+        """The cost of building it, in operations."""
+        inputs, results = sum(self.widths), sum(map(len, self.results))
+        return len(self.operations) + _COST_OF_AN_INPUT * inputs + _COST_OF_A_RESULT * results
 
     def most_held(self) -> int:
         """The most values that are needed at one time."""
