@@ -45,7 +45,7 @@ EXAMPLES = {
         _number_after("linear: test accuracy", out) < 85
         and _number_after("layer: test accuracy", out) > 97
     ),
-    "overfitting": lambda out: "picks degree 8\n" in out and "3.4429" in out,
+    "overfitting": lambda out: "degree 8, and the search picks 1\n" in out and "3.4429" in out,
     "sensitivity": lambda out: (
         _number_after("new runs", out) < 0.5 and 0.8 < _number_after("radius", out) < 0.85
     ),

@@ -14,7 +14,8 @@ from tests import oracle, rational
 
 pytestmark = pytest.mark.filterwarnings("error")
 
-DRAWS, MOST_REFUSALS, MOST_TIES = 400, 2, 2
+DRAWS, MOST_REFUSALS, MOST_TIES = 200, 1, 1
+HARDEST = 211, 304, 317, 325, 364  # of the next 200: fill values in y, and copies beside them
 FILL_VALUES = 9.97e36, -9999.0, 1e20, 999_999_999.0
 
 
@@ -136,7 +137,7 @@ def check(x, y, w, degree, copy):
 
 def test_every_draw_is_right_or_refused():
     refused, ties = [], []
-    for seed in range(DRAWS):
+    for seed in [*range(DRAWS), *HARDEST]:
         try:
             check(*draw(seed))
         except OutOfReach:

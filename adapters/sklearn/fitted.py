@@ -108,8 +108,8 @@ class FittedPolynomial(MultiOutputMixin, RegressorMixin, BaseEstimator, ABC):
 
         >>> from polycore.adapters.sklearn import PolynomialRegressor
         >>> model = PolynomialRegressor(2).fit([[2000], [2010], [2020]], [100, 0, 100])
-        >>> model.polynomial_([2015.0]), model.polynomial_.jacobian([2015.0])
-        (np.float64(25.0), array([10.]))
+        >>> model.polynomial_([[2015.0]]), model.polynomial_.jacobian([2015.0])
+        (array([25.]), array([10.]))
         """
         check_is_fitted(self)
         model, targets = self._model, 0 if self._is_single else slice(None)

@@ -50,6 +50,7 @@ class PolynomialRegressor(FittedPolynomial):
     'y = 4040100 - 4020 x0 + x0^2'
     """
 
+    rank_: int | None
     q_norm: float | None = None  # format 1 lacks it
 
     def __init__(

@@ -21,6 +21,7 @@ PAGES = {
             "jax",
             "sklearn",
             "fitting",
+            "real_tables",
             "surrogates",
             "selection",
             "equations",

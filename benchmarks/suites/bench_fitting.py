@@ -25,7 +25,7 @@ Row = tuple[float | str | bool, ...]
 
 
 def _data(case: Case, is_normal: bool = False) -> tuple[np.ndarray, np.ndarray]:
-    """The highest degree is not the best, so the search ends with a second fit."""
+    """The best degree is 2."""
     random, shape = np.random.default_rng(0), (case.rows, case.inputs)
     x = random.normal(size=shape) if is_normal else random.uniform(-1, 1, shape)
     return x, x[:, 0] * x[:, -1] + random.normal(size=case.rows)
@@ -117,6 +117,36 @@ def _memory() -> Iterator[Row]:
         yield str(case), n_terms, len(pickle.dumps(model)) / 1e6, squares, squares <= 3
 
 
+def _derived_columns() -> Iterator[Row]:
+    random = np.random.default_rng(0)
+    kelvins, t = random.uniform(250, 310, (20_000, 6)), random.uniform(0, 3, 5000)
+    first, rounded = kelvins[:, 0], (1.8 * kelvins[:, 0] - 459.67).round(6)
+    for name, columns, degree in [
+        ("a logarithm and a reciprocal", [*kelvins.T[:4], np.log(first), 1 / first], 4),
+        ("t, sin t, exp(-t), √(1 + t)", [t, np.sin(t), np.exp(-t), np.sqrt(1 + t)], 4),
+        ("a copy rounded to six decimals", [*kelvins.T, rounded], 3),
+    ]:
+        x = np.column_stack(columns)
+        y, times = x[:, 0] + random.normal(size=len(x)), []
+        for each in (x, random.uniform(size=x.shape)):
+            model = PolynomialRegressor(degree)
+            calls = partial(model.fit, each, y), partial(model.predict_interval, each[:2000])
+            times.append([_seconds(call) for call in calls])
+        pipeline = make_pipeline(PolynomialFeatures(degree), LinearRegression())
+        ours, ratios = times[0][0], np.divide(*times)
+        speed_up = _seconds(partial(pipeline.fit, x, y)) / ours
+        case = f"({len(x)}, {len(columns)}, {degree}) with {name}"
+        yield case, ours, *ratios, speed_up, bool(ratios.max() <= 10 and speed_up >= 1)
+
+
+def _many_targets(count: int) -> Contest:
+    random = np.random.default_rng(0)
+    x, y = random.uniform(size=(120, 1)), random.normal(size=(120, count))
+    model, polyfit = PolynomialRegressor(2), partial(np.polyfit, x[:, 0], y, 2)
+    np.testing.assert_allclose(model.fit(x, y).predict([[0]])[0], polyfit()[-1], atol=1e-12)
+    return Contest(partial(model.fit, x, y), {"np.polyfit": polyfit}, None, pause=AFTER_BLAS)
+
+
 TITLE = "Fitted polynomials"
 TABLES = [
     Race(
@@ -130,7 +160,7 @@ TABLES = [
         {
             "Case": "",
             "One fit": "seconds",
-            "All degrees": "seconds",
+            "The search": "seconds",
             "Fits": "{:.1f}",
             "Target": "",
         },
@@ -138,6 +168,20 @@ TABLES = [
         "The target is five fits at most, with the last one at the chosen degree.",
     ),
     Race("`fit` and `coef_stderr_`", _standard_errors, doubles((400, 1, 5), (50_000, 5, 3))),
+    Race("`fit` on 120 rows, by targets", _many_targets, [6500, 65_000], 0.5),
+    Figures(
+        "Derived columns, beside independent ones",
+        {
+            "Case": "",
+            "`fit`": "seconds",
+            "Times as long": "{:.1f}",
+            "`predict_interval`, times as long": "{:.1f}",
+            "Speed-up over the pipeline": "{:.2f}×",
+            "Target": "",
+        },
+        _derived_columns,
+        "The targets are 10 times as long at most, and the pipeline's speed.",
+    ),
     Figures(
         "Growth with the answer",
         {

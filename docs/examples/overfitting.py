@@ -1,4 +1,4 @@
-"""Least-squares curves through 50 noisy points, and the degree that leave-one-out error picks."""
+"""Least-squares curves through 50 noisy points, and the leave-one-out error of each degree."""
 
 import matplotlib.pyplot as plt
 import numpy as np
@@ -10,13 +10,14 @@ x = random.rand(50, 1)
 y = 2 * x[:, 0] + 1 + 0.5 * random.randn(50)
 
 best = PolynomialRegressorCV(max_degree=20).fit(x, y)
-print(f"leave-one-out error picks degree {best.degree_}")
-print(f"its error is {best.loo_errors_.min():.4f}, and the line's {best.loo_errors_[0]:.4f}")
+lowest = best.loo_errors_.argmin() + 1
+print(f"the leave-one-out error is lowest at degree {lowest}, and the search picks {best.degree_}")
+print(f"the lowest error is {best.loo_errors_.min():.4f}, and the line's {best.loo_errors_[0]:.4f}")
 
 figure, panels = plt.subplots(2, 2, figsize=(10, 6.5), layout="constrained")
 *fits, errors = panels.flat
 line = np.linspace(x.min(), x.max(), 2000)[:, None]
-for panel, degree in zip(fits, (1, best.degree_, 25), strict=True):
+for panel, degree in zip(fits, (1, lowest, 25), strict=True):
     model = PolynomialRegressor(degree).fit(x, y)
     residual = ((model.predict(x) - y) ** 2).sum()
     print(f"degree {degree}: residual sum of squares {residual:.4f}")
@@ -31,5 +32,5 @@ fits[0].legend(loc="upper left")
 degrees = range(1, len(best.loo_errors_) + 1)
 errors.semilogy(degrees, best.loo_errors_, ".-")
 errors.set(xlabel="degree", xticks=degrees[::2], ylabel="leave-one-out mean squared error")
-errors.set_title(f"lowest at degree {best.degree_}")
+errors.set_title(f"lowest at degree {lowest}")
 figure.savefig("overfitting.png", dpi=90)

@@ -164,13 +164,11 @@ def quantile_of_sizes(values: np.ndarray, share: float) -> np.ndarray:
 
 def column_norms(matrix: np.ndarray) -> np.ndarray:
     """The Euclidean norms of the columns, however large or small."""
-    with np.errstate(all="ignore"):
-        norms = np.sqrt(np.einsum("ij,ij->j", matrix, matrix))
-        if (is_extreme := (norms < _SAFE_NORMS[0]) | (norms > _SAFE_NORMS[1])).any():
-            part = matrix[:, is_extreme]
-            units = abs(part).max(axis=0, initial=np.finfo(np.float64).tiny)
-            scaled = np.linalg.norm(part / units, axis=0)
-            norms[is_extreme] = units * np.where(units < np.inf, scaled, 1)
+    norms = np.sqrt(np.einsum("ij,ij->j", matrix, matrix))
+    if not _SAFE_NORMS[0] < norms.min(initial=1) <= norms.max(initial=1) < _SAFE_NORMS[1]:
+        is_extreme = (norms <= _SAFE_NORMS[0]) | (norms >= _SAFE_NORMS[1])
+        with np.errstate(all="ignore"):
+            norms[is_extreme] = np.hypot.reduce(matrix[:, is_extreme], axis=0, initial=0)
     return norms
 
 

@@ -10,14 +10,14 @@ from polycore.fitting.inference.uncertainty import Uncertainty, Undefined
 from polycore.fitting.model.raw import RawPolynomial
 
 UNIDENTIFIABLE = (
-    "The data do not settle every term. Those that they leave open have no standard error, and the "
-    "others' assume that terms which only repeat lower degrees are 0."
+    "The data do not settle every term. Those that are not identifiable have no standard error, "
+    "and the others' assume that terms which only repeat lower degrees are 0."
 )
 _EXACT = "The residuals are only rounding, so there is no noise to test against."
 CANCELS = "The terms cancel too far for these estimates to reproduce the predictions in float64."
 
 
-class Table(NamedTuple):
+class SummaryTable(NamedTuple):
     """Rows of a label and figures. An undefined figure is None."""
 
     columns: tuple[str, ...]
@@ -32,13 +32,13 @@ class Section(NamedTuple):
     """One target's part of a summary."""
 
     target: str
-    terms: Table
-    fit: Table
-    degrees: Table
+    terms: SummaryTable
+    fit: SummaryTable
+    degrees: SummaryTable
     notes: list[str]
 
     @property
-    def tables(self) -> list[Table]:
+    def tables(self) -> list[SummaryTable]:
         return [table for table in (self.terms, self.fit, self.degrees) if table.rows]
 
 
@@ -117,10 +117,12 @@ def _sections(
         )
 
 
-def _table(headings: tuple[str, ...], *columns: np.ndarray | list) -> Table:
+def _table(headings: tuple[str, ...], *columns: np.ndarray | list) -> SummaryTable:
     lists = (column if isinstance(column, list) else column.tolist() for column in columns)
     rows = zip(*lists, strict=True)
-    return Table(headings, [tuple(cell if cell == cell else None for cell in row) for row in rows])
+    return SummaryTable(
+        headings, [tuple(cell if cell == cell else None for cell in row) for row in rows]
+    )
 
 
 def _text(value: str | float | None) -> str:
@@ -132,7 +134,7 @@ def _digits(value: float) -> str:
     return f"{value:.{12 if 0.999999 < value < 1 else 6}g}"
 
 
-def _as_text(table: Table) -> str:
+def _as_text(table: SummaryTable) -> str:
     # Many code pages, which a pipe on Windows uses, lack this character.
     cells = [[cell.replace("R²", "R^2") for cell in row] for row in table.cells()]
     first, *others = (max(map(len, column)) for column in zip(*cells, strict=True))
@@ -142,7 +144,7 @@ def _as_text(table: Table) -> str:
     )
 
 
-def _as_html(table: Table) -> str:
+def _as_html(table: SummaryTable) -> str:
     headings, *rows = table.cells()
     body = "".join(f"<tr>{_tags('td', row)}</tr>" for row in rows)
     return f"<table><thead><tr>{_tags('th', headings)}</tr></thead><tbody>{body}</tbody></table>"

@@ -48,11 +48,12 @@ class Evaluation:
                 floors = _FLOAT_REACH * self._sizes(x[rows], order)
             is_lost = ~((abs(out[rows]) >= floors) & np.isfinite(out[rows]))
         check_finite(x[rows])
-        is_lost = is_lost.any(axis=1)
-        for by in map(tuple, np.argwhere(is_lost.any(axis=0)).tolist()):
+        # Each derivative is computed again for all targets at once.
+        is_redone, by_entry = np.asarray(is_lost.any(axis=1)), np.moveaxis(out, (0, 1), (-2, -1))
+        for by in map(tuple, np.argwhere(is_redone.any(axis=0)).tolist()):
             if by == tuple(sorted(by)):
-                at = rows[is_lost[:, *by]]
-                out[at, :, *by] = out[at, :, *by[::-1]] = self._precise_values(x[at], by)
+                at = rows[np.moveaxis(is_redone, 0, -1)[by]]
+                by_entry[by][at] = by_entry[by[::-1]][at] = self._precise_values(x[at], by)
         return out
 
     def _in_float64(self, x: np.ndarray, order: int, of_sizes: bool = False) -> np.ndarray:

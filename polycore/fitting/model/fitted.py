@@ -103,7 +103,7 @@ class Model:
         with decimals.precision(decimals.PAIR_DIGITS):
             closure = rewriting.substitute(terms, rewriting.into_powers(self.basis))
         if len(closure) == len(terms):
-            return Basis(**self.basis.arguments() | {"family": "power", "domain": None})
+            return rewriting.changed(self.basis, family="power", domain=None)
         has_bias = plan.options.include_bias
         lower_first = sorted(closure.keys() - [()] * has_bias, key=rewriting.graded_order)
         return rewriting.basis_of(plan.n_features, lower_first, include_bias=has_bias)

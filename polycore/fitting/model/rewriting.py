@@ -6,6 +6,7 @@ The work follows the number of factors in the terms, however many inputs there a
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from decimal import Decimal
+from typing import Any
 
 import numpy as np
 
@@ -27,9 +28,14 @@ def graded_order(term: Term) -> tuple[int, list[int]]:
     return len(columns), columns
 
 
-def basis_of(n_features: int, terms: Iterable[Term], **options: object) -> Basis:
+def basis_of(n_features: int, terms: Iterable[Term], **options: Any) -> Basis:
     columns = [[column for column, e in term for _ in range(e)] for term in terms]
-    return Basis(n_features, terms=columns, **options)  # type: ignore[arg-type]
+    return Basis(n_features, terms=columns, **options)
+
+
+def changed(basis: Basis, **arguments: Any) -> Basis:
+    """The basis with some other arguments."""
+    return Basis(**basis.arguments() | arguments)
 
 
 def substitute(polynomial: Sum, rules: dict[int, Rule]) -> Sum:

@@ -22,11 +22,12 @@ from polycore.kernels.cpu import precise
 EPSILON = float(np.finfo(np.float64).eps)
 # How far Q may be from orthonormal. Standard errors inherit this as their relative error.
 # A small fit can afford another round, and then also resolves leverages that are nearer to 1.
-_TOLERANCE, _SMALL_FIT_TOLERANCE = 1e-7, 1e-11
-_SMALL_WORK = 3e6  # rows times terms squared, which take about a millisecond
+_TOLERANCE, _SMALL_FIT_TOLERANCE = 1e-6, 1e-11
+_SMALL_WORK = 5e5  # rows times terms squared, for which a round takes under a millisecond
 _SHIFTS = 0, 1e-13, 1e-10  # of the matrix's norm, where rounding has left it indefinite
 _MOST_GROWTH = _TOLERANCE / EPSILON**2  # beyond which double-double cannot meet the tolerance
 _MOST_ROUNDS = 6  # which is enough to reach that growth
+_TARGETS = 256  # that are centered at once, so that they stay in the cache
 _ARRAYS = 7  # the size of the inverse, that a later round holds at once
 
 
@@ -84,7 +85,7 @@ def further_rounds(
 
 def cancels(growth: np.ndarray, tolerance: float) -> np.ndarray:
     """Whether a column of Q needs double-double. The rounding of many columns adds up."""
-    return growth * EPSILON > tolerance / 10
+    return growth * EPSILON > tolerance / 4
 
 
 def _next_round(
@@ -132,15 +133,16 @@ def _gram(frame: Frame, inverse: InverseFactor | None) -> Pass:
 def _measure(frame: Frame, inverse: InverseFactor | None, rows: Rows) -> tuple[np.ndarray, ...]:
     with np.errstate(all="ignore"):  # the solver sees an overflow in the state
         q = terms = frame.terms(rows.x, "F")
-        squares, targets = np.empty(0), rows.y - frame.y_center
+        squares = np.empty(0)
         if inverse is not None:
             q = inverse.values(terms, frame.mapped_basis, rows.x).T
-            squares = np.einsum("ij,ij,i->j", terms, terms, rows.weights)
+            squares = rows.weights @ np.square(terms, out=terms)
+        roots = 1 if rows.w is None else np.sqrt(rows.w)
         if rows.w is not None:
-            roots = np.sqrt(rows.w)
             q *= roots
-            targets *= roots
-        return q.T @ q, q.T @ targets, squares
+        spans = (slice(at, at + _TARGETS) for at in range(0, rows.y.shape[1], _TARGETS))
+        with_targets = [q.T @ ((rows.y[:, at] - frame.y_center[at]) * roots) for at in spans]
+        return q.T @ q, np.hstack(with_targets), squares
 
 
 def _inverse_root(gram: np.ndarray, sizes: np.ndarray) -> tuple[np.ndarray, float, float] | None:

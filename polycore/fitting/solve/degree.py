@@ -24,13 +24,14 @@ from polycore.terms.options import MAX_DEGREE
 _STRETCH, _STRETCHED_ROWS = 1.5, 3
 _PROBES = 2048  # distinct rows that are stretched
 _TIE = 1e-9  # scores are no more accurate than this
-# In terms: a fit that is cheap enough to serve every degree below it; one that is tried though no
-# degree has helped of late; one that is tried after a single degree that did not help, as the even
-# ones of an odd function do not; and one that is tried on fewer rows, if terms are dependent.
-_NESTED_TERMS, _CHEAP_TERMS, _PATIENT_TERMS, _WIDE_TERMS = 70, 250, 1000, 2500
+# In terms: a fit that is cheap enough to serve every degree below it; one that is tried after a
+# single degree that did not help, as the even ones of an odd function do not; and one that is tried
+# on fewer rows, if terms are dependent.
+_NESTED_TERMS, _PATIENT_TERMS, _WIDE_TERMS = 70, 1000, 2500
 _MOST_LOST_ROWS = 0.25  # the share that may have a leverage of 1, for a score to mean anything
-# Refits get about a second in all. Work is rows times terms squared, plus what any fit costs.
-_REFIT_WORK, _LEAST_WORK = 3e9, 3e7
+# Work is rows times terms squared. Any fit costs as much as the first figure, and one within the
+# second is tried though no degree has helped of late. Refits get the third in all, about a second.
+_LEAST_WORK, _CHEAP_WORK, _REFIT_WORK = 3e7, 2e8, 3e9
 
 
 class Choice(NamedTuple):
@@ -107,7 +108,7 @@ class _Search:
         is_dependent = last.rank < self._count(degree)
         if count >= max(self._summary.n_rows, is_dependent * _WIDE_TERMS):
             return False
-        is_cheap = count <= _CHEAP_TERMS and len(last.lost.x) <= len(first.lost.x)
+        is_cheap = self._work(degree + 1) <= _CHEAP_WORK and len(last.lost.x) <= len(first.lost.x)
         return is_cheap or degree <= self.best + (count <= _PATIENT_TERMS)
 
     def go_on(self) -> bool:
@@ -130,9 +131,7 @@ class _Search:
         """The exact errors. One that would take too many refits is NaN, or ends the list."""
         errors, budget, best = [], _REFIT_WORK, self.best
         for degree, trial in enumerate(self._trials, 1):
-            work = len(trial.lost.x) * (
-                self._summary.n_rows * self._count(degree) ** 2 + _LEAST_WORK
-            )
+            work = len(trial.lost.x) * self._work(degree)
             has_more_lost = len(trial.lost.x) > len(self._trials[best - 1].lost.x)
             if degree > best and (has_more_lost or work > budget):
                 break
@@ -146,6 +145,9 @@ class _Search:
 
     def _count(self, degree: int) -> int:
         return self._terms_of(degree).n_terms
+
+    def _work(self, degree: int) -> float:
+        return _LEAST_WORK + self._summary.n_rows * self._count(degree) ** 2
 
     def _fit(self, degree: int) -> Model:
         return solver.solve(self._terms_of(degree), 0, self._run, self._summary)

@@ -8,6 +8,7 @@ import numpy as np
 
 from polycore.basis import Basis
 from polycore.fitting import limits
+from polycore.fitting.model import rewriting
 from polycore.fitting.passes import Summary
 from polycore.fitting.solve import rounding
 from polycore.kernels.cpu.threads import thread_limit
@@ -56,7 +57,7 @@ class Frame(NamedTuple):
         return self._replace(basis=self.plain_powers(), domain=domain, mapping=mapping)
 
     def plain_powers(self) -> Basis:
-        return Basis(**self.basis.arguments() | {"family": "power"})
+        return rewriting.changed(self.basis, family="power")
 
     def inputs_in(self, is_chosen: np.ndarray) -> np.ndarray:
         """By input: whether any of the chosen terms holds it."""
@@ -80,9 +81,7 @@ class Frame(NamedTuple):
             for degree in range(max(options.degree[0], 1), options.highest):
                 free = self.free[self.degrees[self.free] <= degree]
                 if fewest <= len(free) < len(self.free):
-                    basis = Basis(
-                        **self.basis.arguments() | {"degree": (options.degree[0], degree)}
-                    )
+                    basis = rewriting.changed(self.basis, degree=(options.degree[0], degree))
                     yield self._replace(basis=basis, free=free, penalty=np.zeros(basis.n_terms))
                     fewest = 2 * len(free)
         yield self

@@ -8,11 +8,11 @@ from functools import partial
 
 import numpy as np
 
-from polycore import operations
-from polycore.arrays.spaces import HOST
 from polycore.basis import Basis
 from polycore.fitting.passes import Pass, Rows, Runner
 from polycore.fitting.solve.frame import Frame
+from polycore.kernels.cpu import precise
+from polycore.terms.families import Family
 from polycore.terms.options import MAX_DEGREE
 
 _FEWEST_ROWS = 60_000  # to pay for the tables, even while the last fit leaves BLAS spinning
@@ -36,22 +36,19 @@ def pays(frame: Frame, n_rows: int) -> bool:
 
 def gram(frame: Frame, run: Runner) -> tuple[np.ndarray, np.ndarray]:
     """terms.T @ terms and terms.T @ the centered targets, weighted."""
-    terms, doubled = frame.mapped_basis, _doubled(frame).with_domain(frame.domain)
+    terms, doubled = frame.basis, _doubled(frame)
     # Few enough rows that a running sum rounds no more often than one of BLAS's.
     tile_rows = min(max(2**23 // doubled.n_terms, 2**13), 2**16)
-    sums = run(Pass("gram", partial(_measure, terms, doubled, frame.y_center), np.add, tile_rows))
+    sums = run(Pass("gram", partial(_measure, frame, doubled), np.add, tile_rows))
     own, with_targets = np.split(sums, [doubled.n_terms])
     return _spread(terms, doubled, own), with_targets.reshape(-1, terms.n_terms).T
 
 
-def _measure(terms: Basis, doubled: Basis, y_center: np.ndarray, rows: Rows) -> np.ndarray:
-    w = rows.weights[:, None]
-    sums = []
-    for basis, factors in ((doubled, w), (terms, (rows.y - y_center) * w)):
-        # The sums of terms times g are the gradient of a linear map for its weights.
-        at_rows = basis.terms_at(rows.x)
-        sums.append(operations.evaluate_gradients(HOST, at_rows, None, factors, for_x=False)[1])
-    return np.concatenate(sums, axis=None)
+def _measure(frame: Frame, doubled: Basis, rows: Rows) -> np.ndarray:
+    w, plan = rows.weights[:, None], frame.basis.plan
+    own = precise.term_sums(doubled.plan, frame.mapping, rows.x, w)
+    targets = (rows.y - frame.y_center) * w
+    return np.append(own, precise.term_sums(plan, frame.mapping[:, plan.inputs], rows.x, targets))
 
 
 def _spread(terms: Basis, doubled: Basis, sums: np.ndarray) -> np.ndarray:
@@ -72,7 +69,7 @@ def _spread(terms: Basis, doubled: Basis, sums: np.ndarray) -> np.ndarray:
 
 
 def _products(
-    left: np.ndarray, right: np.ndarray, words: np.ndarray, family: str
+    left: np.ndarray, right: np.ndarray, words: np.ndarray, family: Family
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """The terms in each product of two rows of exponents: its flat place, their keys and shares."""
     keys = ((left @ words)[:, None] + right @ words).ravel()

@@ -16,7 +16,7 @@ from polycore.fitting import limits, passes
 from polycore.fitting.passes import Runner, Summary, column_norms
 from polycore.fitting.solve import exact, sketch
 from polycore.fitting.solve.frame import Frame
-from polycore.fitting.solve.sketch import NOISE_ROWS, Scales, Sketch
+from polycore.fitting.solve.sketch import Scales, Sketch
 
 TOLERANCE = 1e-14  # some twenty times what QR's own rounding leaves of a dependent term
 # A term this close to its noise would add that noise to every later one, so it is taken last.
@@ -26,6 +26,7 @@ _ROW_SCALING = 1e8
 _CLEAR_GROWTH = 1e10  # if no kept term cancels this far, the dropped ones are plainly dependent
 _SKEWED = 8  # times as far out as ordinary rows, which normal data never are
 _FILL_VALUE = 1e8  # times as far out as ordinary rows, which no measurement in a real table reaches
+_ARRAYS = 6  # the size of the sketch, that making and factoring it hold at once
 _HIGH_DEGREE = 10  # above it, plain powers may lose terms that Chebyshev's polynomials keep
 
 
@@ -63,15 +64,19 @@ def _largest_span(
     for way, is_second_opinion in _ways(frame, scales, summary, len(sample)):
         if is_second_opinion and best and best.growth.max(initial=0) < _CLEAR_GROWTH:
             continue
+        limits.check_memory(_ARRAYS * len(sample) * way.frame.basis.n_terms, frame.basis.n_terms)
+        noise, tolerance = way.noise(sample), TOLERANCE
         if len(sample) <= count:
-            rows, tolerance = way.of_rows(sample), TOLERANCE
+            terms = way.of_rows(sample)
         else:
+            terms, ratio = way.of_all_rows(run), summary.n_rows / count
+            noise *= np.sqrt(ratio)
             # Rounding grows as the root of the additions into each entry, and shows past a hundred.
-            rows = way.of_all_rows(run)
-            tolerance = TOLERANCE * max(np.sqrt(summary.n_rows / count / 100), 1)
-        if not np.isfinite(rows).all():
+            tolerance *= max(np.sqrt(ratio / 100), 1)
+        if not (np.isfinite(terms).all() and np.isfinite(noise).all()):
             raise limits.OutOfReach(f"these terms overflow float64. {limits.WAY_OUT}")
-        found = _span(way, _Columns.of(rows[:, way.frame.free], tolerance))
+        free = way.frame.free
+        found = _span(way, _Columns.of(terms[:, free], noise[:, free], tolerance))
         if best is None or len(found.degrees) > len(best.degrees):
             best = found
         if len(best.degrees) == min(len(frame.free), len(sample)):
@@ -108,11 +113,11 @@ class _Columns(NamedTuple):
     tolerance: float
 
     @classmethod
-    def of(cls, rows: np.ndarray, tolerance: float) -> "_Columns":
-        sizes = column_norms(rows[NOISE_ROWS:])
+    def of(cls, terms: np.ndarray, noise: np.ndarray, tolerance: float) -> "_Columns":
+        sizes = column_norms(terms)
         sizes[sizes == 0] = 1
-        noise, terms = np.split(rows / sizes, [NOISE_ROWS])
-        return cls(_triangle(terms) if len(terms) >= len(sizes) else terms, noise, sizes, tolerance)
+        terms = _triangle(terms / sizes) if len(terms) >= len(sizes) else terms / sizes
+        return cls(terms, noise / sizes, sizes, tolerance)
 
     def noise_of(self, columns: np.ndarray, coef: np.ndarray) -> np.ndarray:
         """For each combination `terms[:, columns] @ coef`."""

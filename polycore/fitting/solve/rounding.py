@@ -41,7 +41,7 @@ def is_constant(x_range: np.ndarray) -> np.ndarray:
 def worst_error(x_range: np.ndarray) -> float:
     """A bound on any input's error over half its range, for inputs that vary."""
     half, size = x_range[1] / 2 - x_range[0] / 2, abs(x_range).max(axis=0)
-    own, inherited = _shares(_fits_single(x_range).any(axis=0))
+    own, inherited = _shares(np.logical_or(*_fits_single(x_range)))
     return min((own * (size / half) + inherited).max(initial=0), LARGEST_ERROR)
 
 

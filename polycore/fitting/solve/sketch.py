@@ -5,6 +5,7 @@ combination of terms to within a small factor, even of one that a single row hol
 sign embedding of Martinsson and Tropp, "Randomized numerical linear algebra" (2020).
 """
 
+import operator
 import zlib
 from functools import partial
 from typing import NamedTuple
@@ -12,15 +13,14 @@ from typing import NamedTuple
 import numpy as np
 from scipy import sparse
 
-from polycore.fitting import limits, passes
+from polycore.fitting import passes
 from polycore.fitting.passes import Pass, Rows, Runner, quantile_of_sizes
 from polycore.fitting.solve import rounding
 from polycore.fitting.solve.frame import Frame
 
 _COPIES_OF_A_ROW = 4  # with fewer, two rare rows could land on each other and count as one
-NOISE_ROWS = 16  # enough to estimate a norm to within a factor of two
+_NOISE_ROWS = 16  # enough to estimate a norm to within a factor of two
 _ORDINARY = 4  # spreads from the center, within which nearly all normal data lie
-_ARRAYS = 6  # the size of the sketch, that making and factoring it hold at once
 
 
 def height(n_terms: int) -> int:
@@ -38,7 +38,10 @@ class Scales(NamedTuple):
 
     def distances(self, x: np.ndarray) -> np.ndarray:
         """For each row: how many times farther out it lies than an ordinary row, and at least 1."""
-        return (abs(x - self.center) / (_ORDINARY * self.spread)).max(axis=1, initial=1)
+        # NumPy reduces fastest across columns that are contiguous.
+        return (abs(np.subtract(x, self.center, order="F")) / (_ORDINARY * self.spread)).max(
+            axis=1, initial=1
+        )
 
     def perturbed(self, x: np.ndarray, random: np.random.Generator) -> np.ndarray:
         """The rows as another rounding might have left them."""
@@ -83,43 +86,39 @@ class Sketch(NamedTuple):
     scales: Scales
     least_divisor: float
 
+    def noise(self, sample: np.ndarray) -> np.ndarray:
+        """(`_NOISE_ROWS`, P): a sketch of what the inputs' rounding does to these rows' terms."""
+        random = np.random.default_rng(0)
+        changes = self.frame.terms(self.scales.perturbed(sample, random))
+        changes -= self.frame.terms(sample)
+        return _signs(random, _NOISE_ROWS, self._factors(sample)) @ changes
+
     def of_rows(self, x: np.ndarray) -> np.ndarray:
-        """(`NOISE_ROWS` + n, P): a sketch of what rounding does to the terms; then the terms."""
-        limits.check_memory(_ARRAYS * len(x) * self.frame.basis.n_terms, self.frame.basis.n_terms)
-        terms, factors, noise = self._parts(x, np.random.default_rng(0))
-        return np.concatenate([noise, terms * factors[:, None]])
+        """Rows that are few enough to be their own sketch."""
+        return self.frame.terms(x) * self._factors(x)[:, None]
 
     def of_all_rows(self, run: Runner) -> np.ndarray:
-        """The same, with the terms sketched too."""
-        n_terms, count = self.frame.basis.n_terms, height(len(self.frame.free))
-        limits.check_memory(_ARRAYS * count * n_terms, n_terms)
-        tile_rows = max(passes.rows_in_tile(n_terms), count)
-        return run(Pass("sketch", partial(self._measure, count), np.add, tile_rows))
+        count = height(len(self.frame.free))
+        tile_rows = max(4 * passes.rows_in_tile(self.frame.basis.n_terms), count)
+        return run(Pass("sketch", partial(self._measure, count), np.add, tile_rows, operator.iadd))
 
     def _measure(self, count: int, rows: Rows) -> np.ndarray:
         # Tiles need different random numbers, and have no position to take them from.
         random = np.random.default_rng(zlib.crc32(rows.x.tobytes()))
-        terms, factors, noise = self._parts(rows.x, random)
-        n, band = len(terms), count // _COPIES_OF_A_ROW
+        n, band = len(rows.x), count // _COPIES_OF_A_ROW
         places = random.integers(band, size=(n, _COPIES_OF_A_ROW))
         places += band * np.arange(_COPIES_OF_A_ROW)
-        signs = _signs(random, _COPIES_OF_A_ROW, factors).T
         starts = np.arange(0, places.size + 1, _COPIES_OF_A_ROW)
-        embedding = sparse.csc_array((signs.ravel(), places.ravel(), starts), (count, n))
-        return np.concatenate([noise, embedding @ terms])
-
-    def _parts(self, x: np.ndarray, random: np.random.Generator) -> tuple[np.ndarray, ...]:
-        """The terms, each row's factor, and the sketch of the noise."""
         with np.errstate(all="ignore"):  # an overflow shows in the sketch
-            terms, factors = self.frame.terms(x), np.ones(len(x))
-            if self.least_divisor < np.inf:
-                sizes = self.scales.distances(x) ** self.frame.basis.options.highest
-                factors = self.least_divisor / np.maximum(sizes, self.least_divisor)
-            if not self.scales.errors.any():
-                return terms, factors, np.zeros((NOISE_ROWS, terms.shape[1]))
-            changes = self.frame.terms(self.scales.perturbed(x, random))
-            changes -= terms
-            return terms, factors, _signs(random, NOISE_ROWS, factors) @ changes
+            signs = _signs(random, _COPIES_OF_A_ROW, self._factors(rows.x)).T
+            embedding = sparse.csc_array((signs.ravel(), places.ravel(), starts), (count, n))
+            return embedding @ self.frame.terms(rows.x)
+
+    def _factors(self, x: np.ndarray) -> np.ndarray:
+        if self.least_divisor == np.inf:
+            return np.ones(len(x))
+        sizes = self.scales.distances(x) ** self.frame.basis.options.highest
+        return self.least_divisor / np.maximum(sizes, self.least_divisor)
 
 
 def _signs(random: np.random.Generator, count: int, factors: np.ndarray) -> np.ndarray:

@@ -12,10 +12,10 @@ import numpy as np
 
 from polycore.kernels import disk_cache
 from polycore.kernels.cpu.builds import Build, Role, Sweep
-from polycore.kernels.cpu.simd.lanes import fused, infinite_at_zero, larger_size, lesser
-from polycore.kernels.cpu.simd.pointers import advance, broadcast, smaller
+from polycore.kernels.cpu.simd.lanes import fused, infinite_at_zero, lane_sum, larger_size, lesser
+from polycore.kernels.cpu.simd.pointers import advance, broadcast, pointer_to, smaller
 from polycore.kernels.cpu.simd.transfer import read, write
-from polycore.kernels.cpu.slots import clear, read_inputs, silence_padding
+from polycore.kernels.cpu.slots import clear, fill_slots, read_inputs, silence_padding
 from polycore.kernels.cpu.steps import Tables
 from polycore.kernels.cpu.subroutines import compiled
 from polycore.kernels.cpu.tiling import RowCost
@@ -23,7 +23,6 @@ from polycore.terms.options import Options
 from polycore.terms.plan import Plan, make_plan
 
 TILE_ROWS = 16
-_SCANNED_VALUES = 512
 _MOST_SUMS = 2**12  # of targets times terms in one call, so that their lanes stay in the cache
 Pair = tuple[Any, Any]
 
@@ -82,14 +81,37 @@ def _fill(high: Any, low: Any, x: Any, row: int, rows: int, tables: Tables) -> N
 
 
 @compiled
+def _sum_terms(slots: Any, x: Any, factors: Any, sums: Any, tables: Tables, share: Any) -> None:
+    """Adds `factors.T @ terms` to the first row of `sums[worker]`, in plain float64."""
+    k, (start, stop, worker) = factors.shape[1], share
+    held = advance(slots, tables.n_slots)
+    for row in range(start, stop, TILE_ROWS):
+        rows, total = smaller(TILE_ROWS, stop - row), pointer_to(sums[worker], 0, 0)
+        fill_slots(slots, x, row, rows, tables)
+        read(factors, row, rows, 0, k, held)
+        silence_padding(slots, tables.n_slots + k, rows)
+        for output in range(k):
+            for at in range(tables.outputs_start, tables.end):
+                step = tables.steps[at]
+                left, right = slots[step.left] * held[output], advance(slots, step.right)
+                for i in range(step.length):
+                    total[i] = total[i] + lane_sum(left * right[i])
+                total = advance(total, step.length)
+
+
+@compiled
 def evaluate_precisely(
     high: Any, directions: Any, operands: Any, tables: Tables, share: Any
 ) -> None:
     """Writes the values to `out`; or, given y, each lane's `Residuals` to `sums`.
 
-    An empty w stands for ones.
+    An empty w stands for ones. With no coefficients it does `_sum_terms`, which only fits of many
+    rows need, and which would otherwise cost them a build of its own.
     """
     (x, coef, y, w, out, sums), (start, stop, worker) = operands, share
+    if coef.size == 0:
+        _sum_terms(high, x, y, sums, tables, share)
+        return
     n_slots, k, n_terms = tables.n_slots, len(coef) // 2, coef.shape[1]
     low = advance(high, n_slots + n_terms)
     terms, terms_low = advance(high, n_slots), advance(low, n_slots)
@@ -162,6 +184,14 @@ def matmul(left: np.ndarray, right: np.ndarray) -> Pair:
     return values(plan, identity, left, np.concatenate([right.T, np.zeros(right.T.shape)]))
 
 
+def term_sums(plan: Plan, mapping: np.ndarray, x: np.ndarray, factors: np.ndarray) -> np.ndarray:
+    """factors.T @ terms in plain float64, for factors (n, k): (k, P)."""
+    n_sums, k = factors.shape[1] * plan.n_terms, factors.shape[1]
+    operands = x, np.empty((0, 0)), factors, x[:0], np.empty((0, 0))
+    sums = _run(plan, mapping, RowCost(k, plan.n_slots + k), operands, (1, n_sums))
+    return sums.sum(axis=(0, 1)).reshape(k, -1)
+
+
 class Residuals(NamedTuple):
     """Sums over rows, for each target."""
 
@@ -218,34 +248,38 @@ def _run_precise(
 ) -> np.ndarray:
     n_sums = coef.size + 2 * len(coef) if y.size else 0
     held = 2 * (plan.n_slots + plan.n_terms) + 2 * len(coef) + 1 + n_sums
-    cost = RowCost(2 * len(coef), held)
+    operands = x, np.ascontiguousarray(coef), y, *rest
+    return _run(plan, mapping, RowCost(2 * len(coef), held), operands, (TILE_ROWS, n_sums))
+
+
+def _run(
+    plan: Plan, mapping: np.ndarray, cost: RowCost, operands: tuple, shape: tuple[int, int]
+) -> np.ndarray:
+    """Runs the sweep, and returns each worker's sums, which have this shape."""
     build = Build(_EVALUATE, plan, cost, _FLOAT64, _FLOAT64, TILE_ROWS)
-    sums = np.empty((build.count_workers(x), build.rows, n_sums))
-    operands = x, np.ascontiguousarray(coef), y, *rest, sums
-    build.run(None, (), operands, len(sums), np.ascontiguousarray(mapping))
+    sums = np.zeros((build.count_workers(operands[0]), *shape))
+    build.run(None, (), (*operands, sums), len(sums), np.ascontiguousarray(mapping))
     return sums
 
 
-@numba.njit(nogil=True)
 def rows_below(values: np.ndarray, floors: np.ndarray) -> np.ndarray:
     """The rows of contiguous (n, k) values with one that is not finite, or below its floor."""
-    (n_rows, k), flat = values.shape, values.reshape(-1)
-    step = min(_SCANNED_VALUES // k, n_rows) + 1
-    least, rows, count = np.empty(step * k), np.empty(n_rows, np.intp), 0
-    for at in range(len(least)):
-        least[at] = floors[at % k]
-    for start in range(0, n_rows, step):
-        stop, passed = min(start + step, n_rows), 0
-        block = flat[start * k : stop * k]
-        for at in range(len(block)):  # this loop vectorizes, and nearly always settles it
-            passed += (abs(block[at]) >= least[at]) & (abs(block[at]) < np.inf)
-        for row in range(start, stop if passed < len(block) else start):
-            for target in range(k):
-                if not floors[target] <= abs(values[row, target]) < np.inf:
-                    rows[count] = row
-                    count += 1
-                    break
-    return rows[:count]
+    rows = np.empty(len(values), np.intp)
+    return rows[: _find_rows_below(values, floors, rows)]
 
 
-disk_cache.enable(rows_below)
+@numba.njit(nogil=True, _nrt=False)  # with nothing to allocate, it builds several times faster
+def _find_rows_below(values: np.ndarray, floors: np.ndarray, rows: np.ndarray) -> int:
+    count = 0
+    for row in range(values.shape[0]):
+        is_sound = True
+        for at in range(values.shape[1]):
+            size = abs(values[row, at])
+            is_sound &= (floors[at] <= size) & (size < np.inf)
+        if not is_sound:
+            rows[count] = row
+            count += 1
+    return count
+
+
+disk_cache.enable(_find_rows_below)
