@@ -45,10 +45,11 @@ def reduced(terms: Terms, cotangent: np.ndarray | None) -> Reduced | None:
         axes = [_axis_of_units(x, each.vectors) for each in varying]
         last = [x.ndim - 1]
         axes = last + axes if cotangent is None else [_axis_of_units(x, cotangent), *axes, *last]
-        if len(found := tuple({*axes} - {None})) == len(axes):
+        found = tuple(axis for axis in axes if axis is not None)
+        if len(set(found)) == len(axes):
             row = tuple(0 if axis in found else slice(None) for axis in range(x.ndim - 1))
             request = Request((len(axes) - 1,), request.partials)
-            return Reduced(terms._replace(x=x[row], directions=()), request, None, tuple(axes))
+            return Reduced(terms._replace(x=x[row], directions=()), request, None, found)
     if cotangent is not None and cotangent.shape[-1] > 1:  # a sweep back serves all outputs at once
         return None
     terms = terms._replace(directions=tuple(varying))

@@ -152,7 +152,8 @@ class Polynomial:
             return self
         if np.dtype(dtype) == np.float32:
             rounding.check_float32(**self._arguments())
-        return Polynomial(**self._arguments() | {"coef": self.coef.astype(dtype)})
+        ranges = {"x_range": self.x_range, "y_range": self.y_range}
+        return Polynomial(self._basis, self.coef.astype(dtype), self.intercept, **ranges)
 
     def equation(self, digits: int = 6, names: Iterable[object] | None = None) -> str:
         """The polynomial as text, in its own terms, with a line for each output.

@@ -74,7 +74,7 @@ class Evaluator:
         return self._ready.setdefault((request, dtype), _Ready(routine, table, shapes))
 
     def _by_sweeps(self, library: Library, points: Array, request: Request) -> tuple[Array, ...]:
-        weights = library.module.asarray(self._weights, points.dtype)
+        weights = library.module.asarray(self._weights.astype(points.dtype))
         results = partials.of_sums(library.space, self.basis.terms_at(points), weights, request)
         if request.orders[0] == 0 and request.partials == ((),):
             results[0] += library.module.asarray(self._intercept)

@@ -54,6 +54,10 @@ class PolynomialType(types.Type):
         kinds = "mapped, " * layout.is_mapped + "centered, " * layout.is_centered
         super().__init__(f"Polynomial({terms}, {kinds}outputs {outputs})")
 
+    @property
+    def key(self) -> tuple[object, ...]:
+        return self.name, self.options
+
 
 def type_of(evaluator: Evaluator) -> PolynomialType:
     options = basis_of(evaluator.basis).with_domain(None).options

@@ -45,7 +45,8 @@ def write_loop(
         is_whole = builder.icmp_signed(">=", left, INDEX(tile.rows))
         tile.move_to(row, builder.select(is_whole, INDEX(tile.rows), left), is_whole)
         for at, columns in enumerate(program.widths):
-            tile.read(*arrays[3 * at : 3 * at + 3], columns, inputs[at])
+            address, row_stride, column_stride = arrays[3 * at : 3 * at + 3]
+            tile.read(address, row_stride, column_stride, columns, inputs[at])
         with cgutils.for_range(builder, outputs) as output:
             results = emit(builder, program, kind, table, output.index, read)
             if stored != computed:
