@@ -249,7 +249,7 @@ def test_a_parallel_loop_takes_an_argument_and_a_global():
 
 
 def test_a_value_needs_no_allocator():
-    at_tuple = numba.njit(lambda p, a: p((a, 2, 3)) + GLOBAL((1.0, 2.0, 3.0)), _nrt=False)
+    at_tuple = numba.njit(lambda p, a: p((a, 2.0, 3)) + GLOBAL((1.0, 2.0, 3.0)), _nrt=False)
     assert at_tuple(GLOBAL, 1) == 2 * GLOBAL([1, 2, 3])
 
 
@@ -257,6 +257,7 @@ def test_a_value_needs_no_allocator():
     ("function", "message"),
     [
         (lambda p, x: p(x), "expected one point"),
+        (lambda p, x: p((1.0, 2)), "x has 2 numbers, expected 3"),
         (lambda p, x: p.derivatives(x[0], len(x)), "order must be written out as a constant"),
     ],
 )

@@ -89,13 +89,7 @@ def _as_global(
 def _implementation(kind: PolynomialType, x: types.Type, request: Request) -> Callable[..., Any]:
     """A function of the polynomial and a point, which gives a tuple of the request's results."""
     d, real = kind.options.n_features, types.float64
-    is_point = isinstance(x, types.Array) and x.ndim == 1
-    is_point |= isinstance(x, types.UniTuple | types.List)
-    if not (is_point and isinstance(x.dtype, types.Float | types.Integer | types.Boolean)):
-        raise TypingError(
-            f"x is {x}, expected one point: in compiled code, a Polynomial takes a 1-D array, or a "
-            "tuple or list of real numbers of one type. Loop over the rows of a matrix"
-        )
+    _check_point(x, d)
     try:
         program = write_program(make_plan(kind.options), kind.layout, request, MOST_OPERATIONS)
     except TooLarge:
@@ -111,11 +105,7 @@ def _implementation(kind: PolynomialType, x: types.Type, request: Request) -> Ca
         context: BaseContext, builder: ir.IRBuilder, signature: Signature, values: list
     ) -> ir.Value:
         table = context.make_array(_TABLE)(context, builder, builder.extract_value(values[0], 0))
-        get_item = context.get_function(operator.getitem, x.dtype(x, types.intp))
-        point = {
-            j: context.cast(builder, get_item(builder, [values[1], INDEX(j)]), x.dtype, real)
-            for j in make_plan(kind.options).inputs.tolist()
-        }
+        point = [_coordinate(context, builder, x, values[1], j) for j in range(d)]
         made = [_allocate(context, builder, *each) for each in zip(results, shapes, strict=True)]
         with cgutils.for_range(builder, INDEX(math.prod(kind.outputs))) as output:
             found = emit(
@@ -136,6 +126,32 @@ def _implementation(kind: PolynomialType, x: types.Type, request: Request) -> Ca
         return compute(p, point)
 
     return register_jitable(fastmath=False)(checked)
+
+
+def _check_point(x: types.Type, d: int) -> None:
+    if isinstance(x, types.BaseTuple) and len(x) != d:
+        raise TypingError(f"x has {len(x)} numbers, expected {d}: one for each input")
+    is_vector = isinstance(x, types.List) or (isinstance(x, types.Array) and x.ndim == 1)
+    numbers = [x.dtype] if is_vector else list(x) if isinstance(x, types.BaseTuple) else [None]
+    if not all(isinstance(each, types.Float | types.Integer | types.Boolean) for each in numbers):
+        raise TypingError(
+            f"x is {x}, expected one point: in compiled code, a Polynomial takes a 1-D array, a "
+            "tuple or a list of real numbers. Loop over the rows of a matrix"
+        )
+
+
+def _coordinate(
+    context: BaseContext, builder: ir.IRBuilder, kind: types.Type, point: ir.Value, column: int
+) -> ir.Value:
+    """One number of a point, as float64."""
+    if isinstance(kind, types.BaseTuple):  # whose numbers may differ in type
+        return context.cast(
+            builder, builder.extract_value(point, column), kind[column], types.float64
+        )
+    get_item = context.get_function(operator.getitem, kind.dtype(kind, types.intp))
+    return context.cast(
+        builder, get_item(builder, [point, INDEX(column)]), kind.dtype, types.float64
+    )
 
 
 def _allocate(
