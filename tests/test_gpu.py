@@ -31,8 +31,10 @@ def step(layer, x):
 
 def assert_same_as_cpu(layer, x, results):
     expected = step(copy.deepcopy(layer).cpu().double(), x.cpu().double())
-    for actual, wanted in zip(results, expected, strict=True):
-        oracle.assert_close(actual.cpu(), wanted, {4: "f", 8: "d"}[x.itemsize])
+    for at, (actual, wanted) in enumerate(zip(results, expected, strict=True)):
+        # A parameter's gradient sums rows that cancel, and float32 rounds at the size of the rows.
+        rows = len(x) if at > 1 and x.itemsize == 4 else 1
+        oracle.assert_close(actual.cpu() / rows, wanted / rows, {4: "f", 8: "d"}[x.itemsize])
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
