@@ -84,9 +84,6 @@ def test_every_specialized_sweep(interface):
     x = sample((2101, 4))
     with every_job_large():
         check_sweeps(interface, x, options, *typical_statistics(4, options), False)
-        expansion = interface(4, **options)
-        expansion.update(x)
-    assert_close(expansion.statistics(), oracle.statistics(x, **options))
 
 
 @pytest.fixture(params=[(5, 2), (3, 91), (1100, 2)], ids=["small", "many terms", "large"])

@@ -1,11 +1,13 @@
 """The cache of builds saves compilations, and never fails a call or runs the wrong code."""
 
+import itertools
 import os
 import shutil
 import time
 
 import pytest
 
+from polycore.kernels import disk_cache
 from tests.processes import ROOT, run_python
 
 # A kernel that is quick to compile, with a helper in the package. It prints "compiled" if it was.
@@ -93,6 +95,20 @@ def test_a_later_process_and_a_new_degree_compile_nothing(tmp_path):
     """
     printed = [run_python(code, NUMBA_CACHE_DIR=str(tmp_path)) for _ in range(2)]
     assert printed == ["True False\n", "False False\n"]
+
+
+def test_any_result_can_be_kept_and_a_damaged_one_is_built_again(tmp_path, monkeypatch):
+    """This is how CUDA's machine code is kept."""
+    monkeypatch.setattr("numba.config.CACHE_DIR", str(tmp_path))
+    builds = itertools.count(1)
+
+    def fetch(key):
+        return disk_cache.load_or_build("cuda", key, lambda: next(builds))
+
+    assert [fetch("a"), fetch("b"), fetch("a")] == [1, 2, 1]
+    for path in tmp_path.rglob("*.build"):
+        path.write_bytes(path.read_bytes()[:-1])
+    assert [fetch("a"), fetch("a")] == [3, 3]
 
 
 def test_no_writable_cache_folder():

@@ -88,7 +88,7 @@ def test_every_layout_fits_and_a_large_one_ignores_the_rows(card, d, degree):
                     assert layout.sizes.threads <= tiling.most_threads(sweep)
                     assert 0 < layout.grid[0] < 2**31 and 0 < layout.grid[1] < 2**16
                     assert layout.workspace_bytes <= MOST_SCRATCH_BYTES // 2
-            assert len(keys) == 2
+            assert len(keys) == (1 if sweep == "moments" else 2)
 
 
 @settings(max_examples=20)

@@ -70,7 +70,8 @@ def recent_jobs(plan: Plan, gpu: Gpu) -> Callable[[CallShape], CudaJob]:
 
 
 def _make_job(plan: Plan, gpu: Gpu, shape: CallShape) -> CudaJob:
-    is_large = shape.rows * plan.n_terms >= LARGE_JOB
+    # Moments are measured once, and divide in float64 for every term, so a build would not pay.
+    is_large = shape.rows * plan.n_terms >= LARGE_JOB and shape.sweep != "moments"
     terms, features = plan.n_terms * shape.is_scaled, plan.n_features * shape.is_mapped
     table_size, preparers, scratch = 2 * terms + 3 * features, 0, {}
     is_tabulated = is_large and 0 < table_size * (4 + 8) <= TABLE_BYTES

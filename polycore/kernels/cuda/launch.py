@@ -16,6 +16,7 @@ from polycore.kernels.cuda.loading import load_prepare, load_sweep
 from polycore.kernels.cuda.tiling import THREADS
 from polycore.kernels.interface import Array, GroupMoments, Intervals, Statistics, Terms
 from polycore.statistics.precision import exceeds_float32
+from polycore.terms import domains
 from polycore.terms.plan import Plan
 
 _NO_MATRIX = Matrix()
@@ -180,7 +181,7 @@ def _default_domain(plan: Plan) -> Intervals | None:
     """What stands in for a missing domain, if the family's polynomial of degree 1 is not x."""
     if not plan.mapping(np.float64).size:
         return None
-    return Intervals(np.repeat([[-1.0], [1.0]], plan.n_features, axis=1), {})
+    return Intervals(domains.unit(plan.n_features), {})
 
 
 def _width(operand: Array | None, matrix: Matrix) -> int:
