@@ -154,13 +154,23 @@ def test_never_clearly_worse_than_a_line_nor_better_than_its_training_error(case
         x = noise((120, 40))
         y = x.sum(axis=1) + 3 * noise(120, 1)
     else:
-        x = noise((40 if case == "an outlier" else 40_000, 2))
+        x = noise((40 if case == "an outlier" else 20_000, 2))
         y = x[:, 0] + 3 * noise(len(x), 1)
         x[0], y[0] = [0, 500], 5000
     model = SparsePolynomialRegressor().fit(x, y)
     ours, line = (np.mean((m.predict(x) - y) ** 2) for m in (model, LinearRegression().fit(x, y)))
     assert ours < 1.2 * line
     assert model.loo_error_ > ours
+
+
+@pytest.mark.parametrize(("n", "d"), [(300, 30), (4000, 300)])  # the second is sampled
+def test_a_linear_fit_with_a_repeated_column(n, d):
+    x = noise((n, d))
+    y = x.sum(axis=1) + 0.3 * np.sqrt(n) * noise(n, 1)
+    x = np.column_stack([x, 1.8 * x[:, 0] + 32])
+    model = SparsePolynomialRegressor().fit(x, y)
+    assert_allclose(model.predict(x), LinearRegression().fit(x, y).predict(x), atol=1e-8)
+    assert abs(model.coef_).max() < 20
 
 
 def test_the_estimate_counts_outliers_that_the_search_did_not_see():

@@ -410,6 +410,13 @@ def test_too_few_moments(named, dist):
         named.sobol_indices({"c": dist})
 
 
+@pytest.mark.parametrize("dist", [stats.invgauss(0.5), stats.exponnorm(1.5), stats.rice(1)])
+def test_distributions_whose_far_quantiles_scipy_gets_wrong(named, dist):
+    moments = [dist.expect(lambda c, n=n: c**n) for n in (2, 4)]
+    found = named.sobol_indices([0, 0, dist])
+    assert_allclose([found.mean, found.variance], [moments[0], moments[1] - moments[0] ** 2], 1e-6)
+
+
 def test_only_the_terms_that_are_there_need_moments():
     model = model_of([(0,), (1,) * 4, (0, 0), (2,)], [1, 1, 0, 0], [[0] * 4, [1] * 4])
     found = indices_of(model, [stats.t(3), stats.norm(), stats.cauchy(), stats.cauchy()])

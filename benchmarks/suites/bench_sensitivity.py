@@ -16,7 +16,7 @@ threadpool_limits(1)
 
 TUNED_ON = ["Borehole", "CantileverBeam2D", "Sulfur", "RSSpeedReducerShaft"]
 OTHERS = ["UndampedOscillator", "DampedOscillator", "Portfolio3D", "RSCircularBar", "Webster2D"]
-RUNS, SEEDS = 500, range(20)
+RUNS, SEEDS = 500, range(5)
 
 
 def _distribution(marginal):
@@ -70,7 +70,7 @@ TABLES = [
         "On the functions that tuned the refusal",
         _COLUMNS,
         partial(_rows, TUNED_ON),
-        "Default surrogates of 500 random runs, for 20 seeds, with each function's own lognormal, "
+        "Default surrogates of 500 random runs, for 5 seeds, with each function's own lognormal, "
         "Gumbel or normal inputs. An error is the largest among the first-order and total indices, "
         "against SciPy's estimate from the function itself.",
     ),

@@ -18,6 +18,8 @@ from polycore.fitting.sobol.quadrature import Quadrature
 _DRAWS = 2**13  # they measure a share of 5% to within about a fifth of it
 _MOST_UNCOVERED = 0.05  # a share of the variance, and so the most by which it can move an index
 _LEAST_REACH = 1.5  # in half-widths: even a noisy fit must allow for the tails of its own inputs
+# A target with a long tail rightly leaves its range, so its reach is at least that of a cubic.
+_CUBIC = 3
 _DEVIATIONS = 3  # in half of a typical target's range
 
 Inputs = Mapping[int, tuple[Distribution, Quadrature]]
@@ -45,7 +47,7 @@ def check(
             y, y_range = values[:, target], model.y_range[:, target]
             precision = np.ptp(y_range / 2) / (_DEVIATIONS * errors[target])
             is_outside = distances > _reach(precision, degrees)
-            is_wild = ~(_distances(y, y_range) <= _reach(precision, degrees.max()))
+            is_wild = ~(_distances(y, y_range) <= _reach(precision, degrees.max().clip(1, _CUBIC)))
             parts = (y - means[target]) * np.sqrt(weights)
             parts = (parts / abs(parts).max()) ** 2
             share = parts @ (is_wild | is_outside.any(axis=1)) / parts.sum()

@@ -125,7 +125,17 @@ def _of(
     first, median, third = lower(np.array([0.25, 0.5, 0.75])).tolist()
     if pmf is not None and third - first <= _WIDEST_COUNTED:
         return Distribution(cache(partial(quadrature.of_integers, pmf, support, median)), median)
-    return Distribution(cache(partial(quadrature.of_quantiles, lower, upper, median)), median)
+    if support[1] == np.inf:
+        upper = partial(_until_stuck, upper)
+    grain = 0 if pmf is None else 0.1 / (third - first)
+    rule = partial(quadrature.of_quantiles, lower, upper, median, grain)
+    return Distribution(cache(rule), median)
+
+
+def _until_stuck(upper: Function, tails: np.ndarray) -> np.ndarray:
+    """Where SciPy computes `ppf(1 - q)`, it gives one wrong value for every q below 1e-16."""
+    quantiles = upper(tails)
+    return np.where(quantiles == quantiles[-1], np.nan, quantiles)
 
 
 def integrate(distribution: Distribution, degree: int, name: str) -> Quadrature:

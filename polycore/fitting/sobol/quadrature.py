@@ -6,6 +6,7 @@ polynomials entirely.
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -13,7 +14,9 @@ from scipy import linalg, special
 
 Function = Callable[[np.ndarray], np.ndarray]
 
-_REACH = 6  # of the tanh-sinh rule's variable: the probability beyond it is 1e-275
+# The ends of the tanh-sinh rule's variable, beyond which lie probabilities of 1e-275 and 1e-37. The
+# second is for distributions whose furthest quantiles are wrong, as SciPy's `invgauss` are.
+_REACHES = 6, 4
 _STEPS = 2.0 ** -np.arange(4, 14)
 # Halving the step doubles the digits of a smooth rule, so a change of 1e-7 leaves only rounding.
 # Kinks and gaps converge slowly, and are accepted while shares of variance keep three digits.
@@ -50,18 +53,32 @@ def lanczos(nodes: np.ndarray, weights: np.ndarray, degree: int) -> Quadrature:
             rest -= (values[:e] @ rest) @ values[:e]
         recurrence[1, e] = linalg.norm(rest, check_finite=False)
         values[e] = rest / (recurrence[1, e] or 1)
-    recurrence[0] = values**2 @ nodes
+    # The last a is never needed, and would ask for one more moment.
+    recurrence[0, :-1] = values[:-1] ** 2 @ nodes
     return Quadrature(nodes, values**2, recurrence)
 
 
-def of_quantiles(lower: Function, upper: Function, median: float, degree: int) -> Quadrature:
+def of_quantiles(
+    lower: Function, upper: Function, median: float, grain: float, degree: int
+) -> Quadrature:
     """The tanh-sinh rule of Takahasi and Mori (1974) in the probability, about the median.
 
     `lower` and `upper` give the quantiles from each end, so that both tails keep their digits.
+    `grain` is the relative size of their steps, if they are discrete: no finer rule would help.
     """
-    last = np.full((2, degree + 1), np.inf)
+    rule = partial(_tanh_sinh, lower, upper, median, max(grain, _CONVERGED), degree)
+    try:
+        return rule(_REACHES[0])
+    except (HeavyTail, RoughQuantiles):
+        return rule(_REACHES[1])
+
+
+def _tanh_sinh(
+    lower: Function, upper: Function, median: float, aim: float, degree: int, reach: float
+) -> Quadrature:
+    last, last_change = np.full((2, degree + 1), np.inf), np.inf
     for step in _STEPS:
-        t = np.arange(step / 2, _REACH, step)
+        t = np.arange(step / 2, reach, step)
         tails = special.expit(-np.pi * np.sinh(t))
         weights = np.cosh(t) * tails * (1 - tails)
         nodes = np.concatenate([lower(tails)[::-1], upper(tails)]) - median
@@ -70,12 +87,13 @@ def of_quantiles(lower: Function, upper: Function, median: float, degree: int) -
         found = lanczos(nodes, weights, degree)
         change = abs(found.recurrence - last).sum(axis=0)[1:]
         change = (change / abs(found.recurrence).sum(axis=0)[1:]).max()
-        if change < _CONVERGED:
+        # A small change that no longer falls is the noise in the quantiles themselves.
+        if change < aim or last_change < change < _ROUGHEST / 10:
             break
         # A step that is too coarse for the degree also puts weight on the last points.
         if step * degree < 1 / 8 and not found.masses[-1, [0, -1]].sum() < _MOST_IN_THE_TAIL * step:
             raise HeavyTail
-        last = found.recurrence
+        last, last_change = found.recurrence, change
     if not change < _ROUGHEST:
         raise RoughQuantiles
     return found

@@ -42,5 +42,6 @@ def _stretch(ordered: np.ndarray) -> np.ndarray:
     count = min(_TAIL_ROWS, max(n // 4, 1))
     with np.errstate(all="ignore"):  # a tail that lies at the median gives NaN
         index = np.log(ordered[-count:] / ordered[-count - 1]).mean(axis=0)
-    # Where the last rows are all equal, so are new ones.
-    return np.exp(np.where(index > 0, np.clip(index - count / n, 1 / n, 1), 0))
+    index = np.nan_to_num(index)
+    # Even a sharp end lies about one gap further, and the index spans several gaps.
+    return np.exp(np.maximum(index - count / n, index / count).clip(0, 1))

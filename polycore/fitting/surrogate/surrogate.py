@@ -4,6 +4,7 @@ from functools import partial
 from typing import NamedTuple
 
 import numpy as np
+from scipy import linalg
 
 from polycore.basis import Basis
 from polycore.fitting import passes
@@ -27,9 +28,12 @@ _MOST_ROWS, _FEWEST_ROWS, _SAMPLE_VALUES = 10_000, 2000, 10**6
 _FACTOR_VALUES, _LOWEST_TOP = 4 * 10**6, 8
 _NEGLIGIBLE = 0.01  # of the error: what all the terms dropped after shrinking may add
 _ROUNDING = 8 * np.finfo(np.float64).eps  # of a target that took a few operations to compute
+_EXACT = 1e6  # times the square of that: an error that may still be the fit's own rounding
 # The linear fit keeps every input, so it must beat the sparse one by more than a tie: on held-out
 # rows by the first ratio, or on the training rows by the second.
 _LINE_HELD_OUT, _LINE_TRAINING = 1.02, 1.1
+_LONGEST_LINE = 1000  # terms: beyond this, the linear fit would cost far more than the search
+_COPIES = 1e-10  # columns of length 1 that differ by less are copies, but for rounding
 _MISFIT = 10  # leverage tells how noise grows, but the degrees that a fit leaves out grow more
 
 
@@ -75,6 +79,7 @@ def fit(bounds: Basis, is_asked_for: bool, run: Runner, track: Track = iter) -> 
     candidates = candidates_within(bounds, is_asked_for, top_exponents, len(x))
     listed = candidates.first.terms
     line = listed[(listed // d).sum(axis=1) <= 1]
+    line = line if len(line) <= _LONGEST_LINE else line[:1]
     sizes, fits = norms(family, highest), []
     for target, y in enumerate(sample.y[order].T):
         terms, coef, error = _fit_target(factors, y, candidates, line, is_whole, track)
@@ -116,7 +121,7 @@ def _fit_target(
     chosen, allowance = _search(factors, y, candidates, rounding, may_shrink, track)
     training = np.mean((y - chosen.coef @ factors.columns(chosen.terms)) ** 2)
     # An exact fit has no rival: between two, only their rounding would decide.
-    if max(chosen.error, training) > 1e6 * rounding and len(line) < len(y):
+    if max(chosen.error, training) > _EXACT * rounding and len(line) < len(y):
         linear, variance = _linear_fit(factors, y, line)
         if _LINE_HELD_OUT * linear.error < chosen.error or _LINE_TRAINING * variance < training:
             chosen, training, allowance = linear, variance, 0
@@ -158,7 +163,7 @@ def _search(
 def _linear_fit(factors: Factors, y: np.ndarray, line: np.ndarray) -> tuple[_Chosen, float]:
     """Least squares with its leave-one-out error, and its residual variance."""
     columns = factors.columns(line)
-    solver = np.linalg.pinv(columns, rcond=1e-10)  # closer columns are copies, but for rounding
+    solver = np.linalg.pinv(columns, rcond=_COPIES)
     coef, leverages = y @ solver, np.einsum("ij,ji->j", columns, solver)
     residuals = y - coef @ columns
     error = np.mean((residuals / np.maximum(1 - leverages, 1e-6)) ** 2)
@@ -180,16 +185,20 @@ def _refit_on_all_rows(
     terms, unit = list(basis.options.terms or ()), abs(summary.y_range[:, target]).max() or 1.0
     design = partial(_design, basis, target, unit)
     factor = triangle(design, len(terms) + 1, sample, summary.n_rows, run)
-    factor = factor / np.linalg.norm(factor[:, 0] / (top := abs(factor[:, 0]).max())) / top
-    columns, y, count = factor[:, :-1], factor[:, -1], len(chosen.terms)
-    q, r = np.linalg.qr(columns[:, :count])
-    kept, coef = np.arange(count), np.linalg.solve(r, y @ q)
-    training = np.sum((y - columns[:, kept] @ coef) ** 2)
-    line = np.flatnonzero([len(term) <= 1 for term in terms])
-    slopes = np.linalg.lstsq(columns[:, line], y, rcond=1e-10)[0]
-    linear = np.sum((y - columns[:, line] @ slopes) ** 2)
-    if _LINE_TRAINING * linear + 1e6 * _ROUNDING**2 < training:
-        kept, coef, training = line, slopes, linear
+    # The constant comes first, and its length is the root of the total weight.
+    factor = factor / linalg.norm(factor[:, 0])
+
+    def least_squares(kept: np.ndarray) -> tuple[np.ndarray, np.ndarray, float]:
+        columns, y = factor[:, kept], factor[:, -1]
+        lengths = np.linalg.norm(columns, axis=0).clip(1e-300)
+        coef = np.linalg.lstsq(columns / lengths, y, rcond=_COPIES)[0] / lengths
+        return kept, coef, np.sum((y - columns @ coef) ** 2)
+
+    sparse = least_squares(np.arange(len(chosen.terms)))
+    line = least_squares(np.flatnonzero([len(term) <= 1 for term in terms]))
+    kept, coef, training = (
+        line if _LINE_TRAINING * line[2] + _EXACT * _ROUNDING**2 < sparse[2] else sparse
+    )
     with np.errstate(over="ignore"):
         # The sample may lack the outliers that rule the error. Each term also flatters it a little.
         error = max(chosen.error, training * (1 + 2 * len(kept) / summary.n_rows) * unit * unit)
