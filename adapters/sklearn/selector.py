@@ -16,8 +16,9 @@ from polycore.basis import Basis
 from polycore.fitting.equations import discovery
 from polycore.fitting.passes import Runner
 from polycore.fitting.surrogate import surrogate
+from polycore.terms.domains import Bounds
 from polycore.terms.families import Family
-from polycore.terms.options import Bounds, Term, whole_number
+from polycore.terms.options import Term, whole_number
 
 _LIMITS = "interaction_only", "max_interaction", "q_norm"
 
@@ -104,7 +105,7 @@ class SparsePolynomialRegressor(FittedPolynomial):
 
     def _bounds(self, degree: int | tuple[int, int] | None) -> Basis:
         """The candidates: the constant first, and then by degree."""
-        options = {"family": self.family, "domain": self.domain}
+        options: dict[str, Any] = {"family": self.family, "domain": self.domain}
         if self.terms is None:
             options |= {name: getattr(self, name) for name in _LIMITS}
         else:
@@ -125,7 +126,7 @@ class SparsePolynomialRegressor(FittedPolynomial):
         return list(self._model.basis.options.terms or ())
 
     @property
-    def domain_(self) -> tuple[Bounds, Bounds] | None:
+    def domain_(self) -> Bounds | None:
         check_is_fitted(self)
         return self._model.basis.options.domain
 

@@ -1,5 +1,7 @@
 """Which terms make a target's equation, judged from the triangular factor of all the candidates."""
 
+from typing import Any
+
 import numpy as np
 from scipy import linalg, special
 
@@ -27,7 +29,7 @@ class Library:
         self.n_targets = len(self._targets)
         up_to_degree = np.searchsorted(degrees, degrees, side="right")
         self.prices = np.log(n_rows) + 2 * np.log(_ODDS * up_to_degree)
-        r = np.linalg.qr(factor, mode="r") if np.tril(factor, -1).any() else factor
+        r: Any = np.linalg.qr(factor, mode="r") if np.tril(factor, -1).any() else factor
         self._free = np.flatnonzero(abs(r.diagonal()[:count]) > INDEPENDENT)
         if len(self._free) < min(count, len(r)):
             r = np.linalg.qr(np.hstack([self._columns[:, self._free], self._targets.T]), mode="r")

@@ -43,7 +43,7 @@ def check(
     with np.errstate(all="ignore"):
         values = model.predict(x)
         distances = _distances(x, model.x_range)
-        for target in np.flatnonzero(np.isfinite(means) & (errors > 0)):
+        for target in np.flatnonzero(np.isfinite(means) & (errors > 0)).tolist():
             y, y_range = values[:, target], model.y_range[:, target]
             precision = np.ptp(y_range / 2) / (_DEVIATIONS * errors[target])
             is_outside = distances > _reach(precision, degrees)

@@ -47,7 +47,8 @@ def uniform(low: float, high: float) -> Distribution:
 @cache
 def _gauss_legendre(degree: int) -> Quadrature:
     # Any count above the degree is exact. The spare points show where the variance lies.
-    return quadrature.lanczos(*special.roots_legendre(degree + 100), degree)
+    nodes, weights = special.roots_legendre(degree + 100)
+    return quadrature.lanczos(nodes, weights, degree)
 
 
 def assumed_by(family: Family, low: float, high: float) -> Distribution:
