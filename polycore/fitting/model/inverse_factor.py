@@ -48,7 +48,8 @@ class InverseFactor(NamedTuple):
             high = self.high.T[self.cancels]
             low = np.zeros_like(high) if self.low is None else self.low.T[self.cancels]
             columns = ExtendedPolynomial(basis, np.concatenate([high, low]), self.wide)
-            out[self.cancels] = columns.precise_values(x).T
+            with thread_limit(1):
+                out[self.cancels] = columns.precise_values(x).T
         return out
 
     def times(self, rows: precise.Pair, is_transposed: bool = False) -> precise.Pair:

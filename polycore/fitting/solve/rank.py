@@ -16,7 +16,7 @@ from polycore.fitting import limits, passes
 from polycore.fitting.passes import Runner, Summary, column_norms
 from polycore.fitting.solve import exact, sketch
 from polycore.fitting.solve.frame import Frame
-from polycore.fitting.solve.sketch import Scales, Sketch
+from polycore.fitting.solve.sketch import Scales, Sketch, product
 
 TOLERANCE = 1e-14  # some twenty times what QR's own rounding leaves of a dependent term
 # A term this close to its noise would add that noise to every later one, so it is taken last.
@@ -121,12 +121,12 @@ class _Columns(NamedTuple):
 
     def noise_of(self, columns: np.ndarray, coef: np.ndarray) -> np.ndarray:
         """For each combination `terms[:, columns] @ coef`."""
-        inherited = column_norms(self.noise[:, columns] @ coef)
+        inherited = column_norms(product(self.noise[:, columns], coef))
         return np.hypot(inherited, self.tolerance * column_norms(coef))
 
     def noise_of_rests(self, others: np.ndarray, kept: np.ndarray, coef: np.ndarray) -> np.ndarray:
         """For each of `terms[:, others] - terms[:, kept] @ coef`."""
-        inherited = column_norms(self.noise[:, others] - self.noise[:, kept] @ coef)
+        inherited = column_norms(self.noise[:, others] - product(self.noise[:, kept], coef))
         return np.hypot(inherited, self.tolerance * np.hypot(1, column_norms(coef)))
 
 
@@ -171,7 +171,10 @@ def _independent_terms(columns: _Columns, degrees: np.ndarray) -> np.ndarray:
         count = _leading(abs(root.diagonal()) > 1)
         chosen = order[:count]
         inverse = _inverse(root[:count, :count]) / noise[chosen, None]
-        both = np.append(kept, due[chosen]), np.concatenate([-coef[:, chosen] @ inverse, inverse])
+        both = (
+            np.append(kept, due[chosen]),
+            np.concatenate([-product(coef[:, chosen], inverse), inverse]),
+        )
         if count := _leading(margin * columns.noise_of(*both) < 1):
             work[rank:, is_left] = lapack.dormqr(
                 "L", "T", reflectors[:, :count], factors[:count], work[rank:, is_left],
@@ -197,7 +200,7 @@ def _least_norm_start(
     for degree in np.intersect1d(degrees[kept], degrees[dropped]):
         first, end = np.searchsorted(degrees[kept], [degree, degree + 1])
         at = np.flatnonzero(degrees[dropped] == degree)
-        coef = inverse[:end, :end] @ root[:end, rank + at]
+        coef = product(inverse[:end, :end], root[:end, rank + at])
         # A coefficient that the noise could have made is 0.
         noise = columns.noise_of_rests(dropped[at], kept[:end], coef)
         coef[abs(coef) < np.outer(column_norms(inverse[:end, :end].T), noise)] = 0
@@ -208,12 +211,12 @@ def _least_norm_start(
         coef, others = coef[:, shares], dropped[at[shares]]
         mixture = random.uniform(1, 2, len(others)) / np.hypot(1, column_norms(coef))
         null[others] += mixture
-        null[kept[:end]] -= coef @ mixture
+        null[kept[:end]] -= (coef * mixture).sum(axis=1)
         own = first + np.flatnonzero(coef[first:].any(axis=1))
         terms = np.append(kept[own], others)
         span[np.ix_(terms, own)] = _row_space(coef[own], columns.sizes[terms] / in_units[terms])
     if null.any():
-        start = span @ _inverse(_triangle(columns.terms @ span))
+        start = product(span, _inverse(_triangle(product(columns.terms, span))))
         # Where sharing would bring in too much of the rounding, the kept terms serve alone.
         if (columns.noise_of(every, start) < 1).all():
             return start, null

@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 from scipy import sparse
+from scipy.linalg import blas
 
 from polycore.fitting import passes
 from polycore.fitting.passes import Pass, Rows, Runner, quantile_of_sizes
@@ -21,6 +22,16 @@ from polycore.fitting.solve.frame import Frame
 _COPIES_OF_A_ROW = 4  # with fewer, two rare rows could land on each other and count as one
 _NOISE_ROWS = 16  # enough to estimate a norm to within a factor of two
 _ORDINARY = 4  # spreads from the center, within which nearly all normal data lie
+
+
+def product(left: np.ndarray, right: np.ndarray) -> np.ndarray:
+    """left @ right, by the BLAS that SciPy's QR uses.
+
+    NumPy has its own, whose threads spin after each call. Taking turns is ten times slower.
+    """
+    if not (left.size and right.size):
+        return np.zeros((len(left), right.shape[1]))
+    return blas.dgemm(1.0, left, right)
 
 
 def height(n_terms: int) -> int:
@@ -91,7 +102,7 @@ class Sketch(NamedTuple):
         random = np.random.default_rng(0)
         changes = self.frame.terms(self.scales.perturbed(sample, random))
         changes -= self.frame.terms(sample)
-        return _signs(random, _NOISE_ROWS, self._factors(sample)) @ changes
+        return product(_signs(random, _NOISE_ROWS, self._factors(sample)), changes)
 
     def of_rows(self, x: np.ndarray) -> np.ndarray:
         """Rows that are few enough to be their own sketch."""
