@@ -175,7 +175,8 @@ TABLES = [
         SHAPES,
         1 / 1.1,
         bar="Values of a polynomial",
-        note="The rivals get x with each input's values together, and polycore gets rows. JAX may use every core.",
+        note="The rivals get x with each input's values together, and polycore gets rows. "
+        "JAX may use every core.",
     ),
     Race("`Polynomial`: values, one thread", partial(on_rows, order=0), SHAPES, 1 / 1.1),
     Race("With the gradient", partial(on_rows, order=1), SHAPES, 2, bar="With its gradient"),
