@@ -521,7 +521,7 @@ def test_timestamps_that_keras_would_narrow_are_refused_with_a_remedy(x, keep_64
         model.layers[0].adapt(x)
         return model
 
-    is_narrowed = BACKEND != "tensorflow" or x.dtype != np.int64
+    is_narrowed = x.dtype != np.int64 or backends.dtype_of(ops.convert_to_tensor(x)) != "int64"
     if is_narrowed:
         with pytest.raises(ValueError, match="set_floatx"):
             adapted()

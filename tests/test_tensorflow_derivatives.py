@@ -180,6 +180,13 @@ def test_drawn_nestings_equal_plain_tensorflow(nesting):
         raise
 
 
+@pytest.mark.parametrize("outer", [gradient, batch_jacobian, forward, map_rows])
+@pytest.mark.parametrize("inner", [gradient, jacobian, batch_jacobian, map_rows])
+def test_pairs_in_a_small_graph(inner, outer):
+    nesting = Nesting((inner, outer), degree=2)
+    nesting.check(nesting.terms()[0])
+
+
 @pytest.mark.parametrize("rows", [32, 6000])
 @pytest.mark.parametrize(
     "make",

@@ -26,6 +26,7 @@ class BasisArrays:
     The leaves are integers that hold float64's bits. So they keep every digit without x64, and no
     optimizer or cast of a model's floats changes them.
 
+    >>> from polycore.adapters.jax import expand
     >>> arrays = BasisArrays(polycore.Basis(1, 2, domain=(0, 10)))
     >>> jax.jit(expand)(jnp.array([10.0]), arrays).tolist()
     [1.0, 1.0]

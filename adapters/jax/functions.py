@@ -12,7 +12,7 @@ from polycore.adapters.jax import lowering
 from polycore.adapters.jax.basis_arrays import BasisArrays, has_float64
 from polycore.adapters.jax.packing import JaxJob, State
 from polycore.adapters.jax.primitive import bind
-from polycore.adapters.jax.state import Accepted, accept_basis
+from polycore.adapters.jax.state import Accepted, accept_basis, guarded
 from polycore.arrays.checks import check_points
 from polycore.arrays.dtypes import not_real, operand_dtype
 from polycore.arrays.numpy_input import floats
@@ -107,7 +107,8 @@ def expand_by_weights(
 ) -> jax.Array:
     """The terms as `dtype`, for a Keras layer, which holds the domain in pieces and checks it."""
     x, result = _accept("x", x), _float_type(dtype)
-    accepted = Accepted(basis, State(*map(jax.lax.stop_gradient, (domain, *statistics))))
+    # `stateless_call` takes weights that the layer has not seen.
+    accepted = guarded(basis, State(*map(jax.lax.stop_gradient, (domain, *statistics))), {})
     return _cast(_apply(accepted, x, None, _operand_type(x, result), lowered), result)
 
 
@@ -159,7 +160,8 @@ def _apply(
     basis, state, refusal = accepted
     check_points(x.shape, basis.n_features)
     call = Call(Operand.COTANGENT, _cast(x, operand), weights)
-    job, arrays = JaxJob(basis.plan, x.shape[:-1], refusal).pack(call, state)
+    is_traced = isinstance(state.domain, jax.core.Tracer)
+    job, arrays = JaxJob(basis.plan, x.shape[:-1], refusal, is_traced).pack(call, state)
     # With explicit axes, shardings are part of every type, and only JAX's operations carry them.
     if lowered or any(jax.typeof(array).sharding.mesh.explicit_axes for array in arrays):
         return lowering.plain(*arrays, job=job)

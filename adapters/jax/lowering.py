@@ -1,5 +1,6 @@
 """The core's lowered form, in JAX's operations and with JAX's own derivatives of it."""
 
+import math
 from collections.abc import Sequence
 from functools import partial
 
@@ -9,7 +10,7 @@ import numpy as np
 
 from polycore import lowered
 from polycore.adapters.jax.packing import JaxJob, State, broadcast, sum_to
-from polycore.derivatives import Call, Operand
+from polycore.derivatives import Call, Operand, pays_for_kernels
 from polycore.kernels.interface import Intervals
 from polycore.terms.plan import Plan
 
@@ -48,17 +49,19 @@ def _widened(job: JaxJob, arrays: Sequence[jax.Array]) -> tuple[Call, State]:
     return job.unpack([each.astype("float64" if is_wide else "float32") for each in arrays])
 
 
-def _along_directions(plan: Plan, call: Call, state: State) -> jax.Array:
+def _along_directions(plan: Plan, is_brief: bool, call: Call, state: State) -> jax.Array:
     """The terms or their weighted sums, where only x and the vectors have leading axes."""
     if not call.directions:
-        primitives = _JaxPrimitives(call.x.dtype.name, is_compiled=True)
+        primitives = _JaxPrimitives(call.x.dtype.name, is_compiled=True, is_brief=is_brief)
         statistics = None if state.means is None else (state.means, state.stds)
         domain = None if state.domain is None else Intervals(state.domain)
         return lowered.compute(primitives, plan, call, statistics, domain)
     *others, last = call.directions
 
     def along_others(x: jax.Array) -> jax.Array:
-        return _along_directions(plan, call._replace(x=x, directions=tuple(others)), state)
+        return _along_directions(
+            plan, is_brief, call._replace(x=x, directions=tuple(others)), state
+        )
 
     return jax.jvp(along_others, (call.x,), (last.vectors,))[1]
 
@@ -66,16 +69,20 @@ def _along_directions(plan: Plan, call: Call, state: State) -> jax.Array:
 @partial(jax.jit, static_argnames="job", inline=True)
 def plain(*arrays: jax.Array, job: JaxJob) -> jax.Array:
     """The result of a user's own call, in which only x has leading axes."""
-    return _along_directions(job.plan, *_widened(job, arrays)).astype(arrays[0].dtype)
+    return _along_directions(job.plan, False, *_widened(job, arrays)).astype(arrays[0].dtype)
 
 
 def _forward(job: JaxJob, call: Call, state: State) -> jax.Array:
     """`_along_directions` of arrays that broadcast, each used at its own size."""
     job, arrays = job.pack(call._replace(by=Operand.COTANGENT, cotangent=None), state)
+    # XLA maps a traced domain again for every slice, so on little work gathers take half the time.
+    rows = math.prod(job.broadcast_shape(arrays))  # an export may leave it open
+    is_small = isinstance(rows, int) and not pays_for_kernels(rows, job.plan.n_terms)
+    is_brief = is_small and job.is_domain_traced
 
     def over_axes(rank: int, *arrays: jax.Array) -> jax.Array:
         if not rank:
-            return _along_directions(job.plan, *job.unpack(arrays))
+            return _along_directions(job.plan, is_brief, *job.unpack(arrays))
         [size] = jnp.broadcast_shapes(*(array.shape[:1] for array in arrays))
         axes = tuple(0 if array.shape[0] == size else None for array in arrays)
         own = [

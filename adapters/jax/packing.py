@@ -32,6 +32,7 @@ class JaxJob(NamedTuple):
     plan: Plan
     leading: Shape  # of the result
     refusal: str = ""  # the error to raise if the deviations hold NaN, which marks unusable state
+    is_domain_traced: bool = False  # as opposed to a constant, which XLA folds
     by: Operand = Operand.COTANGENT
     is_given: tuple[bool, ...] = ()  # for each of `Call.operands`, and then each field of `State`
 

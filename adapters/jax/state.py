@@ -48,7 +48,7 @@ def accept_basis(
     if isinstance(basis, BasisArrays):
         if _is_traced(jax.tree.leaves(basis)):
             return _accept_traced_arrays(basis, given)
-        basis, statistics = basis.basis, (basis.means, basis.stds)
+        statistics, basis = (basis.means, basis.stds), basis.basis
     elif isinstance(basis, Standardizer):
         if internals.keeps_constants():
             # JAX has no way to drop only the traces that hold the statistics.
@@ -64,7 +64,7 @@ def accept_basis(
         check_shape(name, np.shape(each), (basis.n_terms,))
     if _is_traced(statistics):
         means, stds = (jax.lax.stop_gradient(jnp.asarray(each, float)) for each in statistics)
-        return _guarded(basis, State(domain, means, stds), {})
+        return guarded(basis, State(domain, means, stds), {})
     return Accepted(basis, State(domain, *_accept_statistics(statistics, operand)))
 
 
@@ -116,10 +116,10 @@ def _accept_traced_arrays(arrays: BasisArrays, given: np.dtype) -> Accepted:
         faults[fault] = is_unresolved(given.name, low, high)
     if not has_float64():
         faults[_FAR_DOMAIN] = abs(low + high) > (high - low) * 2**MOST_LOSS
-    return _guarded(basis, State(domain, *statistics.sum(0)), faults)
+    return guarded(basis, State(domain, *statistics.sum(0)), faults)
 
 
-def _guarded(basis: Basis, state: State, faults: dict[str, jax.Array]) -> Accepted:
+def guarded(basis: Basis, state: State, faults: dict[str, jax.Array]) -> Accepted:
     """Marks traced state as unusable if any of the faults holds, or if float32 cannot serve it."""
     if not has_float64():
         fault = f"float32 cannot standardize by these statistics. {_ENABLE_X64}"

@@ -92,7 +92,7 @@ class PolynomialExpansion(keras.layers.Layer):
         >>> PolynomialExpansion.from_basis(polycore.Basis(2, 3)).basis.n_terms
         9
         """
-        options = {"degree": None} | basis_of(basis).arguments()
+        options: dict[str, Any] = {"degree": None} | basis_of(basis).arguments()
         n_features = options.pop("n_features")
         layer = cls(**options, **kwargs)
         layer.build((None, n_features))
@@ -119,8 +119,9 @@ class PolynomialExpansion(keras.layers.Layer):
             raise ValueError(
                 f"x has shape {tuple(shape)}, expected a known number of features last"
             )
-        degree = degree_unless_terms(self.degree, self.terms)
-        return Basis(shape[-1], **self._options() | {"degree": degree})
+        options = self._options()
+        options["degree"] = degree_unless_terms(self.degree, self.terms)
+        return Basis(shape[-1], **options)
 
     def build(self, input_shape: Shape) -> None:
         basis = self._basis_for(input_shape)

@@ -45,13 +45,13 @@ def expand(
         if statistics is not None:
             raise ValueError("a Standardizer has statistics of its own; pass its basis with others")
         statistics = statistics_of(basis)
-    basis, dtype = basis_of(basis), tf.as_dtype(dtype or tf.float32)
-    if not dtype.is_floating:
-        raise TypeError(f"dtype is {dtype.name}, expected a float type")
+    basis, result = basis_of(basis), tf.as_dtype(dtype or tf.float32)
+    if not result.is_floating:
+        raise TypeError(f"dtype is {result.name}, expected a float type")
     x = _accept(x, basis.n_features)
     if basis.intervals is not None:
         check_resolved(x.dtype.name, basis.intervals.ends, basis.plan.inputs)
-    return _expand(x, basis, None, statistics, x.dtype if x.dtype.is_floating else dtype, lowered)
+    return _expand(x, basis, None, statistics, x.dtype if x.dtype.is_floating else result, lowered)
 
 
 @tf.autograph.experimental.do_not_convert

@@ -43,11 +43,11 @@ def _on_arrays(layout: Layout, *arrays: np.ndarray) -> np.ndarray:
     return derivatives.run(_SPACE, layout.basis.plan, statistics, call, domain)
 
 
-def run_eagerly(layout: Layout, tensors: Sequence[tf.Tensor]) -> tf.Tensor:
-    result = _on_arrays(layout, *map(np.asarray, tensors))
+def run_eagerly(layout: Layout, inputs: Sequence[tf.Tensor]) -> tf.Tensor:
+    result = _on_arrays(layout, *map(np.asarray, inputs))
     if not result.size:
         return tf.constant(result)
-    if tensors[0].dtype == tf.bfloat16:  # NumPy cannot export this type by DLPack
+    if inputs[0].dtype == tf.bfloat16:  # NumPy cannot export this type by DLPack
         return tf.bitcast(_from_dlpack(result.view(np.int16).__dlpack__()), tf.bfloat16)
     return _from_dlpack(result.__dlpack__())
 

@@ -49,7 +49,7 @@ def _portable(
         return lower(tf.float64)
     lost_bits, needs = EXPORTED_LOSS if internals.is_exporting() else USUAL_LOSS, []
     if layout.has_statistics:
-        needs.append(exceeds_float32(*state[-2:], lost_bits))
+        needs.append(exceeds_float32(state[-2], state[-1], lost_bits))
     if x.dtype.is_integer and (layout.has_domain or layout.basis.domain):
         # Rounding integers to float32 loses digits that a domain far from 0 needs.
         ends = state[0][0] if layout.has_domain else tf.constant(layout.basis.domain, tf.float64)
