@@ -20,8 +20,8 @@ from polycore.fitting.passes import Pass, Rows, Runner, Summary
 from polycore.fitting.solve.frame import Frame
 from polycore.fitting.solve.refinement import Solution
 
-# Work is counted in products of long integers. These take about 15 ms, 0.3 s and 30 s.
-_INSTANT_WORK, _QUICK_WORK, _MOST_WORK = 5e5, 1e7, 1e9
+# Work is counted in products of long integers. These take about 50 ms, 0.6 s and 100 s.
+_INSTANT_WORK, _QUICK_WORK, _MOST_WORK = 5e5, 6e6, 1e9
 _SPARE_BITS, _FIRST_BITS, _MOST_BITS = 200, 512, 2**15  # the last covers all of float64's range
 _TILE_VALUES = 2**16
 
