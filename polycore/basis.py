@@ -69,7 +69,7 @@ class Basis(Expansion):
     @cached_property
     def plan(self) -> Plan:  # type: ignore[override]
         """The index tables that the kernels run. Not part of the public interface."""
-        return make_plan(self.options)
+        return make_plan(dataclasses.replace(self.options, domain=None))
 
     @cached_property
     def intervals(self) -> Intervals | None:  # type: ignore[override]

@@ -5,12 +5,11 @@ from hypothesis import strategies as st
 
 from polycore import Jacobi, Laguerre
 
-NAMED = ["power", "power", "legendre", "chebyshev", "hermite"]
-FAMILIES = [*NAMED, Jacobi(1.5, -0.5), Laguerre(0.5)]
+FAMILIES = ["power", "power", "legendre", "chebyshev", "hermite", Jacobi(1.5, -0.5), Laguerre(0.5)]
 
 
 @st.composite
-def bases(draw, most_inputs=6, highest=5, families=NAMED):
+def bases(draw, most_inputs=6, highest=5, families=FAMILIES):
     """(d, options) over every option."""
     d = draw(st.integers(1, most_inputs))
     options = {

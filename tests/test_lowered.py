@@ -41,9 +41,6 @@ class NumpyPrimitives(lowered.Primitives):
         rounded = ends.astype(self.dtype)
         return rounded, (ends - rounded).astype(self.dtype)
 
-    def add_runs(self, values, width):
-        return values.reshape(*values.shape[:-1], width, -1).sum(-1)
-
 
 any_primitives = st.builds(
     NumpyPrimitives,
@@ -87,11 +84,6 @@ def test_every_call(case, primitives, orders, is_standardized, is_domain_constan
     by_x = np.einsum("jabp,abp->abj", slopes, cotangent @ weights)
     assert_close(compute(Operand.X, weights, cotangent), by_x)
     assert_close(compute(Operand.X, None, cotangent @ weights), by_x)
-    if lowered.can_gather_gradient(plan):
-        call = Call(Operand.X, x, None, cotangent @ weights, directions)
-        assert_close(lowered.gather_gradient(primitives, plan, call, statistics, domain), by_x)
-    else:
-        assert "terms" in options or plan.n_terms <= options.get("include_bias", 0)
 
 
 def test_a_deviation_whose_reciprocal_overflows():

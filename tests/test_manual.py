@@ -40,6 +40,10 @@ EXAMPLES = {
     "diabetes": lambda out: _number_after("order 2", out) < 0.9 * _number_after("mean gives", out),
     "emulator": lambda out: 3 * _number_after("order 5", out) < _number_after("the layer", out),
     "kan": lambda out: 2 * _number_after("KAN: test error", out) < float(out.split()[-1]),
+    "posterior": lambda out: (
+        _number_after("emulator's error", out) < 1e-4
+        and abs(_number_after("length", out) - 1.03) < 0.02
+    ),
     "poisson": lambda out: float(out.rpartition("error:")[2]) < 1e-9,
     "parabola": lambda out: (
         _number_after("linear: test accuracy", out) < 85

@@ -2,13 +2,16 @@
 
 import pickle
 
+import jax
 import keras
 import numpy as np
 import pandas as pd
 import pytest
 import torch
 
-from polycore import Basis
+from polycore import Basis, Jacobi
+from polycore.adapters.jax import BasisArrays
+from polycore.adapters.jax import expand as jax_expand
 from polycore.adapters.keras import PolynomialExpansion
 from polycore.adapters.torch import PolynomialLinear
 from polycore.fitting.model.fitted import Model
@@ -65,18 +68,42 @@ def test_a_format_1_regressor_asks_for_a_refit_only_for_its_uncertainty():
     assert model.fit(FRAME, NOISY).residual_std_ > 0
 
 
+@pytest.mark.parametrize("version", "23")
 @pytest.mark.parametrize(("name", "w"), [("searched", None), ("pinned", PINNED)])
-def test_format_2_regressors_keep_their_uncertainty(name, w):
-    model, terms = objects_in(STORED / "2")[name], oracle.list_terms(2, 2, include_bias=True)
+def test_later_regressors_keep_their_uncertainty(name, w, version):
+    model, terms = objects_in(STORED / version)[name], oracle.list_terms(2, 2, include_bias=True)
     coef, _ = rational.least_squares(X, NOISY, terms, w)
     assert_close(model.predict(FRAME), rational.predict(X, terms, coef))
     assert_close(model.covariance_, rational.inference(X, NOISY, terms, w)[0].astype(float))
 
 
-def test_format_2_regressors_keep_their_choices():
-    stored = objects_in(STORED / "2")
+@pytest.mark.parametrize("version", "23")
+def test_later_regressors_keep_their_choices(version):
+    stored = objects_in(STORED / version)
     assert stored["searched"].degree_ == np.argmin(stored["searched"].loo_errors_) + 1 == 2
     assert stored["sparse"].equation() == "y = 1 + 3 a b"
+
+
+def test_what_format_3_added():
+    stored = objects_in(STORED / "3")
+    jacobi = {"degree": 2, "family": Jacobi(1, 2), "domain": (0, 5)}
+    assert_close(stored["polynomial"](X), oracle.expand(X, **jacobi).sum(axis=1) + 3)
+    assert stored["dependent"].rank_ == 3
+    assert_close(stored["dependent"].predict(X[:, [0, 0]]), X[:, 0] ** 2)
+    structure = jax.tree.structure(BasisArrays(Basis(2, **OPTIONS | {"domain": None})))
+    arrays = jax.tree.unflatten(structure, map(jax.numpy.asarray, stored["basis arrays"]))
+    assert_close(jax_expand(X.astype("f"), arrays), STANDARDIZED, "f")
+    layer = PolynomialLinear(2, 1, **OPTIONS | {"domain": None})
+    layer.load_state_dict(dict(torch.load(STORED / "3" / "state_dict.pt")))
+    assert layer.basis == Basis(2, **OPTIONS)
+
+
+@pytest.mark.parametrize("version", "12")
+def test_an_older_state_dict_takes_the_domain_that_the_layer_was_built_with(version):
+    layer = PolynomialLinear(2, 1, **OPTIONS)
+    layer.load_state_dict(PolynomialLinear(2, 1, **OPTIONS | {"domain": (0, 9)}).state_dict())
+    layer.load_state_dict(dict(torch.load(STORED / version / "state_dict.pt")))
+    assert layer.basis == Basis(2, **OPTIONS)
 
 
 def test_torch_files(folder):

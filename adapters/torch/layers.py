@@ -64,7 +64,7 @@ class _Layer(StandardizedTerms):
         return self.order
 
     def _compute(self, x: Tensor, *weighting: Any) -> Tensor:
-        held = self._buffers  # as attributes, they would take a tenth of a small call
+        held: Any = self._buffers  # as attributes, they would take a tenth of a small call
         state = held["domain"], held["means"], held["stds"]
         return _forward(x, self._key, self._text, self._dtype, self.lowered, *state, *weighting)
 

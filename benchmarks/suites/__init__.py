@@ -14,6 +14,7 @@ PAGES = {
         "On the CPU",
         [
             "numpy",
+            "polynomial",
             "torch",
             "derivatives",
             "keras",
@@ -25,6 +26,7 @@ PAGES = {
             "surrogates",
             "selection",
             "equations",
+            "sensitivity",
             "dask",
             "conditions",
             "sweep",

@@ -107,7 +107,7 @@ TABLES = [
     Race("`jvp`", numpy_jvp, USUAL[:2], 4),
     Race("`vjp`", numpy_vjp, USUAL, 4),
     Race("`vjp`, one input", numpy_vjp, [large(1, 25)], 2),
-    Race("`evaluate`", numpy_evaluate, [*USUAL[:2], large(1, 25)], 8, bar="NumPy evaluate"),
+    Race("`evaluate`", numpy_evaluate, [*USUAL[:2], large(1, 25)], 8),
     Race("`Standardizer.update`", numpy_update, USUAL[:2], 4),
     Race("`expand`, families and chosen terms", beside_plain_powers, VARIED, 1 / 1.5),
     Race(

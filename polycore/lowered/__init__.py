@@ -4,7 +4,7 @@ It serves wherever a foreign kernel cannot, or would not pay: export, XLA, other
 work. The framework differentiates it like any other code.
 """
 
-from polycore.lowered.calls import can_gather_gradient, compute, expand, gather_gradient
+from polycore.lowered.calls import compute, expand
 from polycore.lowered.primitives import Primitives
 
-__all__ = ["Primitives", "can_gather_gradient", "compute", "expand", "gather_gradient"]
+__all__ = ["Primitives", "compute", "expand"]

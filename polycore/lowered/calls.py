@@ -83,7 +83,7 @@ def _is_constant(plan: Plan) -> bool:
 
 
 def _owners(plan: Plan) -> tuple[np.ndarray, ...]:
-    """For each place in the terms, the factor's input among the used ones; that of 1 is past the last."""
+    """For each place in the terms, its input among the used ones; that of 1 is past the last."""
     places = np.append(len(plan.inputs), np.searchsorted(plan.inputs, plan.factors[:, 0]))
     return tuple(places[slots] for slots in plan.derived(forms.gathers, True).places)
 
@@ -115,42 +115,3 @@ def _pull_back(
     if inputs.inputs is not None:
         return primitives.add_at(by_x, inputs.inputs, plan.n_features)
     return by_x
-
-
-def _shares(plan: Plan) -> tuple[np.ndarray, ...] | None:
-    """For every factor of every term, input by input: the term, its slot, and the others' slots."""
-    if plan.derived(_is_constant):
-        return None
-    slots, owners = np.array(plan.derived(forms.gathers, True).places), np.array(plan.derived(_owners))
-    places, terms = np.nonzero(owners < len(plan.inputs))
-    if len(plan.inputs) < plan.n_features or np.ptp(np.bincount(owners[places, terms])):
-        return None
-    order = np.argsort(owners[places, terms], kind="stable")
-    places, terms = places[order], terms[order]
-    return terms, *(slots[places - shift, terms] for shift in range(len(slots)))
-
-
-def can_gather_gradient(plan: Plan) -> bool:
-    """Whether every input is in equally many terms, as it is unless the terms were listed."""
-    return plan.derived(_shares) is not None
-
-
-def gather_gradient(
-    primitives: Primitives,
-    plan: Plan,
-    call: Call,
-    statistics: MeansAndStds | None = None,
-    domain: Intervals | None = None,
-) -> Array:
-    """`compute` for a gradient of the terms by x, in few operations and with no scatter."""
-    shares, columns = plan.derived(_shares), PlaneColumns(primitives)
-    assert shares is not None
-    terms, own, *others = shares
-    inputs = input_map(primitives, plan, domain)
-    slots, slopes = _slots_and_slopes(inputs, plan, call.x, call.directions)
-    planes = reduce(mul, [columns.take(slots, each) for each in others], columns.take(slopes, own))
-    cotangent = primitives.take(call.cotangent, terms)
-    if statistics is not None:
-        cotangent = cotangent / primitives.take(primitives.divisor(statistics[1]), terms)
-    share = planes.plane(2 ** len(call.directions) - 1) * cotangent
-    return inputs.chain(primitives.add_runs(share, plan.n_features), 1)

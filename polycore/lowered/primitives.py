@@ -82,7 +82,3 @@ class Primitives(ABC):
         Only the gradient by x needs it.
         """
         raise NotImplementedError
-
-    def add_runs(self, values: Array, width: int) -> Array:
-        """Adds up each of `width` equal runs of columns. Only `gather_gradient` needs it."""
-        raise NotImplementedError

@@ -125,13 +125,6 @@ def recurrence_table(family: Family, highest: int, dtype: DTypeLike) -> np.ndarr
     return table
 
 
-def recurrence(family: Family, highest: int, dtype: DTypeLike) -> np.ndarray:
-    """The table's growth and decay, for a family that needs no more."""
-    if not isinstance(family, str):
-        raise NotImplementedError(f"{family} is not supported here")
-    return recurrence_table(family, highest, dtype)[:, :2].copy()
-
-
 def check_family(family: object) -> Family:
     """The family that a user named, or that `as_json` wrote."""
     if isinstance(family, Jacobi | Laguerre):

@@ -37,7 +37,7 @@ _Factors = tuple[tuple[int, int], ...]  # a term as (input, exponent) pairs
 class Plan:
     """A basis as int64 tables. A run fills `length` consecutive slots or output columns."""
 
-    options: Options
+    options: Options  # without a domain, which is an operand of each call
     factors: np.ndarray  # (input, exponent) of slots 1, 2, ..., by exponent and then input
     stages: tuple[np.ndarray, ...]  # helper runs; each stage needs only earlier ones
     outputs: np.ndarray  # runs (left, right, length)
@@ -83,11 +83,6 @@ class Plan:
 
         return np.column_stack([slot(1), slot(degree - 1), slot(degree - 2), degree])
 
-    def recurrence(self, dtype: DTypeLike) -> np.ndarray:
-        """Rows of (growth, decay) by degree; see `polycore.terms.families`."""
-        highest = int(self.factors[:, 1].max(initial=1))
-        return families.recurrence(self.options.family, highest, dtype)
-
     def recurrence_table(self, dtype: DTypeLike) -> np.ndarray:
         """Rows of (growth, decay, shift) by degree; see `polycore.terms.families`."""
         highest = int(self.factors[:, 1].max(initial=1))
@@ -99,8 +94,6 @@ class Plan:
         It has no columns if there is no domain and the family's first polynomial is x itself.
         """
         family = self.options.family
-        if ends is None and self.options.domain is not None:
-            ends = np.array(self.options.domain)
         if ends is None:
             if isinstance(family, str):
                 return np.empty((3, 0), dtype)
