@@ -99,6 +99,7 @@ def test_freed_memory_is_out_of_bounds(gpu):
     words = [upload.addresses["data"]]
     launch(gpu, function, words=words)
     del upload
+    Upload(gpu, {"other": np.zeros(1)})  # which frees the first
     with pytest.raises(RuntimeError, match="ILLEGAL_ADDRESS"):
         launch(gpu, function, words=words)
     assert "outside every array" in str(libcuda.faults.pop())

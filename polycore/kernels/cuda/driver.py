@@ -6,7 +6,7 @@ Numba's own dispatcher would cost 60 µs more for each call, and synchronize for
 import weakref
 from array import array
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cache
 from itertools import accumulate
 from typing import Any, TypeAlias
@@ -34,14 +34,14 @@ def _checked(result: tuple[Any, ...]) -> Any:
 
 
 class Upload:
-    """Copies of host arrays on a GPU, freed when this object is."""
+    """Copies of host arrays on a GPU, freed at the first upload after this object is gone."""
 
     def __init__(self, gpu: "Gpu", arrays: Mapping[str, np.ndarray]) -> None:
         parts = [part.tobytes() + bytes(-part.nbytes % 16) for part in arrays.values()]
         blob = b"".join(parts)
         with gpu.setting_up():
             memory = _checked(driver.cuMemAlloc(max(len(blob), 1)))
-            weakref.finalize(self, gpu.free, memory).atexit = False
+            gpu.free_after(self, memory)
             # On a stream of our own, so that the caller's is neither waited for nor captured.
             _checked(driver.cuMemcpyHtoDAsync(memory, blob, len(blob), gpu.upload_stream))
             _checked(driver.cuStreamSynchronize(gpu.upload_stream))
@@ -68,6 +68,8 @@ class Gpu:
         )
         self.capability = major, minor
         self._captured: dict[int, object] = {}
+        self._allocations: dict[weakref.ref[object], driver.CUdeviceptr] = {}
+        self._gone: list[weakref.ref[object]] = []
         with self.setting_up():
             flags = driver.CUstream_flags.CU_STREAM_NON_BLOCKING
             self.upload_stream = _checked(driver.cuStreamCreate(flags))
@@ -89,10 +91,15 @@ class Gpu:
         if stream and driver.cuStreamIsCapturing(stream)[1] == _CAPTURING:
             self._captured.update({id(each): each for each in owners})
 
-    def free(self, memory: driver.CUdeviceptr) -> None:
-        """Frees memory. The driver first waits for any kernels that may still read it."""
-        with self.setting_up():
-            driver.cuMemFree(memory)
+    def free_after(self, owner: object, memory: driver.CUdeviceptr) -> None:
+        """Notes that the memory lasts as long as its owner, and frees that of owners now gone.
+
+        Python code in a finalizer would swallow Ctrl-C, so the callback only appends to a list.
+        """
+        self._allocations[weakref.ref(owner, self._gone.append)] = memory
+        with suppress(IndexError):
+            while True:  # the driver first waits for any kernels that may still read the memory
+                driver.cuMemFree(self._allocations.pop(self._gone.pop()))
 
     def load(self, name: str, cubin: bytes) -> Function:
         """The kernel of that name, with leave to use all of the card's shared memory."""
