@@ -32,7 +32,7 @@ def test_every_operation_along_directions(case, orders, n, outputs):
     standardizer, means, stds = standardized(d, options)
     x = sample((n, d))
     directions = [Direction(sample((n, d), seed=1 + at), each) for at, each in enumerate(orders)]
-    terms = Terms(standardizer.plan, x, standardizer.statistics, tuple(directions))
+    terms = standardizer.terms_at(x, tuple(directions))
     values = (oracle.along(x, directions, **options) - means * (not orders)) / stds
     units = [(np.broadcast_to(unit, x.shape), 1) for unit in np.eye(d)]
     slopes = np.stack([oracle.along(x, [*directions, u], **options) / stds for u in units], -1)
