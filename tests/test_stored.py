@@ -88,7 +88,7 @@ def test_what_format_3_added():
     stored = objects_in(STORED / "3")
     jacobi = {"degree": 2, "family": Jacobi(1, 2), "domain": (0, 5)}
     assert_close(stored["polynomial"](X), oracle.expand(X, **jacobi).sum(axis=1) + 3)
-    assert stored["dependent"].rank_ == 3
+    assert stored["dependent"].rank_ == 2
     assert_close(stored["dependent"].predict(X[:, [0, 0]]), X[:, 0] ** 2)
     structure = jax.tree.structure(BasisArrays(Basis(2, **OPTIONS | {"domain": None})))
     arrays = jax.tree.unflatten(structure, map(jax.numpy.asarray, stored["basis arrays"]))

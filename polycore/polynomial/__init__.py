@@ -130,8 +130,8 @@ class Polynomial:
         """The values and the Jacobian, and for order 2 the Hessian, from one pass.
 
         >>> p = polycore.Polynomial(polycore.Basis(1, 3), [0, 0, 1])
-        >>> print(*p.derivatives([2.0], 2))
-        8.0 [12.] [[12.]]
+        >>> print(*(each.item() for each in p.derivatives([2.0], 2)))
+        8.0 12.0 12.0
         """
         return self._evaluator.results(x, _up_to(order))
 
