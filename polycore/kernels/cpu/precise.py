@@ -235,7 +235,8 @@ def _over_lanes(sums: np.ndarray, n_terms: int) -> tuple[np.ndarray, ...]:
             high, low = high[:-half], low[:-half]
             high[:half], low[:half] = add((high[:half], low[:half]), ends)
         squares, least = lanes[:, -4 * k : -2 * k].sum(axis=0), lanes[:, -2 * k :].min(axis=0)
-    return high[0], low[0], squares[:k], squares[k:], least[:k], least[k:]
+    # Copies, since a view would keep the sums of every lane alive.
+    return high[0].copy(), low[0].copy(), squares[:k], squares[k:], least[:k], least[k:]
 
 
 def _run_precise(
