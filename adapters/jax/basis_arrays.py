@@ -10,6 +10,7 @@ import numpy as np
 
 from polycore.basis import Basis
 from polycore.standardizer import Standardizer, basis_of, running_of
+from polycore.terms import domains
 from polycore.terms.pieces import in_pieces
 
 
@@ -35,7 +36,7 @@ class BasisArrays:
     def __init__(self, basis: Basis | Standardizer) -> None:
         running, basis = running_of(basis), basis_of(basis)
         self._terms = basis.with_domain(None)
-        ends = _no_domain(basis) if basis.intervals is None else basis.intervals.ends
+        ends = domains.unit(basis.n_features) if basis.intervals is None else basis.intervals.ends
         statistics = np.stack([running.means, running.stds])
         leaves = _fingerprint(basis), _as_words(ends), _as_words(statistics)
         self._leaves = tuple(map(jnp.asarray, leaves))
@@ -44,7 +45,7 @@ class BasisArrays:
     def basis(self) -> Basis:
         """The terms, on the domain that the leaves hold. It cannot be read inside a trace."""
         ends = self._on_host(1)
-        is_unmapped = np.array_equal(ends, _no_domain(self._terms))
+        is_unmapped = np.array_equal(ends, domains.unit(self._terms.n_features))
         return self._terms if is_unmapped else self._terms.with_domain(ends)
 
     @property
@@ -84,10 +85,6 @@ class BasisArrays:
 
     def __repr__(self) -> str:
         return f"<BasisArrays of {self._terms}>"
-
-
-def _no_domain(basis: Basis) -> np.ndarray:
-    return np.repeat([[-1.0], [1.0]], basis.n_features, axis=1)
 
 
 def _fingerprint(basis: Basis) -> np.ndarray:

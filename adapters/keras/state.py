@@ -16,6 +16,7 @@ from polycore.kernels.interface import Array
 from polycore.standardizer import running_of
 from polycore.statistics.precision import MOST_LOSS, exceeds_float32
 from polycore.statistics.running import Running
+from polycore.terms import domains
 from polycore.terms.pieces import in_pieces, joined
 
 # Keras sets weights one at a time, in this order or by name. Either way "basis" comes first, so
@@ -158,7 +159,7 @@ class LayerState:
 
 def _ends(basis: Basis) -> np.ndarray:
     if basis.intervals is None:
-        return np.repeat([[-1.0], [1.0]], basis.n_features, axis=1)
+        return domains.unit(basis.n_features)
     return basis.intervals.ends
 
 
